@@ -1,0 +1,49 @@
+"""Fixtures. A test gets the float build on the CPU unless it parametrises `precision` or `device`."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support.classifier import Classifier  # noqa: E402
+from support.commands import Marvin, gpu_count  # noqa: E402
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and gpu_count() == 0:
+        pytest.skip("this machine has no NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def plan_cache(tmp_path_factory: pytest.TempPathFactory) -> None:
+    """Keeps the tests out of the user's cache. Parallel workers share one, as timing plans is the GPU tests' cost."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+    os.environ.setdefault("MARVIN_CACHE", str(folder / "plans"))
+
+
+@pytest.fixture
+def precision() -> str:
+    return "float"
+
+
+@pytest.fixture
+def device() -> str:
+    return "cpu"
+
+
+@pytest.fixture
+def marvin(tmp_path: Path, precision: str, device: str) -> Marvin:
+    return Marvin(tmp_path, precision, device)
+
+
+@pytest.fixture
+def classifier(marvin: Marvin) -> Classifier:
+    return Classifier(marvin)
