@@ -114,7 +114,7 @@ def test_a_syntax_error_has_its_line_and_column(marvin):
 
 MISTAKES = {
     "empty file": (NET, "", ["net.json"]),
-    "cut file": (NET[300:], "", ["net.json:5:"]),
+    "cut file": (NET[300:], "", [f"net.json:{NET[:300].count(chr(10)) + 1}:"]),
     "open comment": ('"test"', '/* "test"', ["net.json:", "comment"]),
     "no colon": ('"window":', '"window"', ["net.json:6:"]),
     "unknown type": ('"Convolution"', '"Convolve"', ["net.json:6:", "Convolve", "Convolution", "Pooling"]),

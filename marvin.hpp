@@ -1,0 +1,8485 @@
+// Marvin: N-dimensional convolutional nets on CUDA, cuBLAS and cuDNN, in one header. MIT licence.
+//
+// Generated from src/ by scripts/merge.py. To change Marvin itself, edit the parts there and merge again.
+//
+// Contents
+//   base/config.hpp                The release, and the words that all other parts share.
+//   base/text.hpp                  Building messages, and matching the names that people type.
+//   base/error.hpp                 The one exception type.
+//   io/file.hpp                    Reading a file by mapping it, and replacing one so that it is always whole.
+//   io/json.hpp                    JSON as people write net files: with comments, and with commas missing or to spare.
+//   base/shape.hpp                 Tensor shapes: items, channels, then any spatial axes.
+//   io/element.hpp                 The element types of tensors, and conversion among them.
+//   io/record.hpp                  A tensor as it lies in a file, and a cursor for reading headers that may be cut or corrupt.
+//   io/npy.hpp                     NumPy's .npy format.
+//   io/tensor_file.hpp             Marvin's .tensor and .marvin files: records laid end to end. An .npy file serves wherever they do.
+//   net/attributes.hpp             The keys of a layer or a block. One list of them drives reading, checking and the reference page.
+//   net/options.hpp                What a caller may choose beyond the net file, and where a run's messages go.
+//   device/device.hpp              The processor that a net runs on, and its memory.
+//   base/threads.hpp               One pool of worker threads, for loops on the host.
+//   device/precision.hpp           The pair of number types that -DDATATYPE picks.
+//   device/views.hpp               How kernels see tensors: one number at a time, or in packs of eight channels.
+//   device/launch.hpp              The three loops that run all arithmetic, on either processor: each cell, each row by a team, and column sums.
+//   graph/value.hpp                A tensor of a running net: its shape, its layout in memory, and what the planner knows of it.
+//   graph/layer.hpp                What a layer owes the framework, and the registry of layer types.
+//   net/settings.hpp               The "train" and "test" blocks of a net file, and the settings that every parameter has.
+//   net/net_file.hpp               A net file, read and checked as far as that is possible without its data.
+//   graph/fault.hpp                How a kernel reports bad data, such as a label out of range, without the host waiting for it.
+//   base/random.hpp                Random numbers without state: each is a function of a seed and a position.
+//   graph/transfer.hpp             Moving whole tensors between files' dense records and the device's layouts.
+//   graph/parameter.hpp            A tensor that a weight file holds, and the fillers that start it.
+//   graph/model.hpp                All that outlives one plan of a net: the file, the device, the parameters, and the layers' state.
+//   graph/graph.hpp                The layers of one phase, joined by values that are each written once.
+//   steps/binding.hpp              Joining a kernel function to its arguments. Its parameter types say which values it reads and which it writes.
+//   steps/steps.hpp                The list of launches that a net boils down to, and the calls with which layers add to it.
+//   layers/activation.hpp          Activation: one function of each number.
+//   steps/rearrange.hpp            Weights moved into another arrangement by a table, with the gradient moved back.
+//   convolution/window.hpp         The geometry of a sliding window. One and two spatial axes are three with leading axes of size 1.
+//   convolution/problem.hpp        A convolution to be computed. A matrix product is one whose window is a single cell.
+//   convolution/reference.hpp      Convolution straight from its definition: the judge of every GPU plan, and the last resort when none exists.
+//   convolution/cpu.hpp            Convolution on the CPU: patches of the input, a tile at a time, times the filters.
+//   convolution/cublas.hpp         Plans from cuBLASLt, for problems that are plain matrix products.
+//   convolution/cudnn_backend.hpp  A small owner for the descriptors of cuDNN's backend API, and a pool of handles.
+//   convolution/cudnn.hpp          Plans from cuDNN: a problem as an operation graph, and the engines that its heuristics offer for it.
+//   convolution/plan_cache.hpp     The plans that won, on disk, one small file each. It is only a cache: any trouble with it means timing again.
+//   device/cuda_graph.hpp          Recording GPU work once, with exactly the dependencies that it has, to replay it with one call.
+//   convolution/trial.hpp          Random operands on which the plans for one problem are timed, and checked against the definition.
+//   convolution/tuner.hpp          Choosing a plan for each problem: from the cache, or else by timing what every engine proposes.
+//   steps/convolve.hpp             Convolutions and matrix products as steps. How each is computed is settled after all are known.
+//   layers/linear.hpp              What Convolution, Deconvolution and InnerProduct share: one product, a bias, and whatever rewrites fuse into it.
+//   layers/convolution.hpp         Convolution, and Deconvolution, which is its transpose.
+//   layers/dropout.hpp             Dropout: in training, zeroes numbers at random and scales up the rest.
+//   steps/convert.hpp              The layers that the planner adds: conversions between layouts, and copies of responses that are kept.
+//   layers/data_order.hpp          Which items make up a batch, and how each is cropped and flipped. A function of the batch's number alone.
+//   layers/data_gather.hpp         From stored items to a batch: choosing, cropping, flipping, subtracting the mean and scaling, in one pass.
+//   layers/data_stream.hpp         Batches that are not on the device: read ahead on worker threads into pinned memory, and copied across meanwhile.
+//   layers/data.hpp                What every layer with a data set shares. One of them only has to say what its items are.
+//   layers/file_data.hpp           MemoryData and DiskData: items from tensor files. They differ only in how a pass over the data ends.
+//   layers/inner_product.hpp       InnerProduct: every output from the whole item.
+//   layers/softmax.hpp             Softmax over the channels of each item and position.
+//   layers/loss_rows.hpp           What every kind of loss does alike: a team works on a row, writes its gradient and leaves a score, and the scores
+//   layers/loss_classes.hpp        The multinomial loss: one class for each item and position.
+//   layers/loss_pointwise.hpp      Losses that compare each number with its own target.
+//   layers/loss.hpp                Loss: what training lowers and testing reports.
+//   layers/pooling.hpp             Pooling: the maximum or the mean of each window.
+//   cli/terminal.hpp               The command line's console: results on standard output; notices, and a progress bar, on standard error.
+//   cli/arguments.hpp              The operands and options of one command.
+//   cli/layers_command.hpp         marvin layers: the reference page, or the same as JSON, from the layers' own attribute lists.
+//   graph/weights.hpp              Filling, loading and saving the parameters of a net.
+//   graph/build.hpp                From a net file to the graph of one phase, with only the layers and data that are needed.
+//   plan/arena.hpp                 Places every short-lived value in one block of memory, reusing the space of those that are dead.
+//   plan/hazards.hpp               Which earlier steps each step must wait for, judged by the bytes that they touch. All others may run beside it.
+//   rewrites/fuse_relu.hpp         A ReLU joins the epilogue of the product before it, and a Dropout that does nothing goes.
+//   rewrites/narrow_data.hpp       A batch that every reader narrows anyway is gathered as StorageT.
+//   rewrites/unfold_stem.hpp       A first convolution on very few channels would multiply mostly padding. Gathering neighbouring cells into the
+//   rewrites/rewrites.hpp          The order of the rewrites. A net gives the same results, within rounding, with all of them off.
+//   steps/update_rule.hpp          The arithmetic of the solvers, for one weight.
+//   steps/update.hpp               The steps that end an iteration: look at all gradients, decide, and update every parameter.
+//   run/program.hpp                One phase of a net, planned down to its launches, and the means to run it.
+//   run/debug.hpp                  Looking at the numbers that each step writes: for debug_mode, and to name the layer where a run went wrong.
+//   run/readings.hpp               The losses and accuracies of a program, brought to the host without stopping the device.
+//   run/tester.hpp                 One pass over a data set: scoring it, and writing responses to files.
+//   run/training_log.hpp           The CSV log of a training run.
+//   run/solver.hpp                 Solver: the training loop.
+//   cli/run_commands.hpp           marvin train, test and extract.
+//   cli/time_command.hpp           marvin time: how long an iteration takes, and each step against the least that it could take.
+//   cli/command_line.hpp           The whole command line, as a function, so that a program with layers of its own has it too.
+#pragma once
+
+#include <cublasLt.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#include <cudnn.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cctype>
+#include <cerrno>
+#include <charconv>
+#include <chrono>
+#include <cmath>
+#include <condition_variable>
+#include <csignal>
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <exception>
+#include <filesystem>
+#include <fstream>
+#include <functional>
+#include <future>
+#include <iomanip>
+#include <limits>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <numeric>
+#include <optional>
+#include <ostream>
+#include <random>
+#include <set>
+#include <span>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <system_error>
+#include <thread>
+#include <tuple>
+#include <type_traits>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+// ==== base/config.hpp ================================================================================================
+// The release, and the words that all other parts share.
+
+#ifdef __CUDACC__
+#define MARVIN_HOST_DEVICE __host__ __device__
+#else
+#define MARVIN_HOST_DEVICE
+#endif
+
+// Small loops over registers must unroll on the GPU, or their arrays move to slow memory.
+#ifdef __CUDA_ARCH__
+#define MARVIN_UNROLL _Pragma("unroll")
+#else
+#define MARVIN_UNROLL
+#endif
+
+namespace marvin {
+
+inline constexpr const char* kVersion = "0.2.0";
+
+// Every count and offset. A response may hold more than 2^31 elements.
+using Index = std::int64_t;
+
+// std::min and std::max cannot be called from a kernel.
+template <class T>
+MARVIN_HOST_DEVICE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+MARVIN_HOST_DEVICE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+MARVIN_HOST_DEVICE constexpr Index divide_up(Index n, Index divisor) { return (n + divisor - 1) / divisor; }
+MARVIN_HOST_DEVICE constexpr Index round_up(Index n, Index multiple) { return divide_up(n, multiple) * multiple; }
+
+}  // namespace marvin
+
+// ==== base/text.hpp ==================================================================================================
+// Building messages, and matching the names that people type.
+
+namespace marvin {
+
+using Names = std::vector<std::string>;
+
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream stream;
+  (stream << ... << parts);
+  return stream.str();
+}
+
+// The shortest digits that read back as the same number.
+inline std::string exact_text(double number) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr};
+}
+
+inline std::string fixed_text(double number, int decimals) {
+  std::ostringstream stream;
+  stream.precision(decimals);
+  stream << std::fixed << number;
+  return stream.str();
+}
+
+inline std::string bytes_text(Index bytes) {
+  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  return mebibytes < 10240 ? fixed_text(mebibytes, 1) + " MiB" : fixed_text(mebibytes / 1024, 1) + " GiB";
+}
+
+// Spells out control characters, so that a name from a file cannot break a line or drive the terminal.
+inline std::string printable(std::string_view name) {
+  constexpr std::string_view kHex = "0123456789abcdef";
+  std::string result;
+  for (const unsigned char c : name) {
+    if (c < 0x20 || c == 0x7f) {
+      result += {'\\', 'u', '0', '0', kHex[c >> 4], kHex[c & 15]};
+    } else {
+      result += static_cast<char>(c);
+    }
+  }
+  return result;
+}
+
+inline std::string quote(std::string_view name) { return '"' + printable(name) + '"'; }
+
+inline std::string join(const Names& names, std::string_view separator = ", ") {
+  std::string result;
+  for (const std::string& name : names) result.append(&name == names.data() ? "" : separator).append(name);
+  return result;
+}
+
+// A separator at the very end adds no empty piece.
+inline Names split(const std::string& list, char separator = ',') {
+  Names pieces;
+  std::istringstream stream(list);
+  for (std::string piece; std::getline(stream, piece, separator);) pieces.push_back(piece);
+  return pieces;
+}
+
+template <class Range, class T>
+bool contains(const Range& range, const T& wanted) {
+  return std::find(range.begin(), range.end(), wanted) != range.end();
+}
+
+inline bool same_letters(std::string_view a, std::string_view b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
+                    [](unsigned char x, unsigned char y) { return std::tolower(x) == std::tolower(y); });
+}
+
+inline std::size_t edit_distance(std::string_view a, std::string_view b) {
+  std::vector<std::size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : a) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 1; j < row.size(); ++j) {
+      const std::size_t best = std::min({row[j] + 1, row[j - 1] + 1, diagonal + (letter != b[j - 1])});
+      diagonal = row[j];
+      row[j] = best;
+    }
+  }
+  return row.back();
+}
+
+// The end of a message about an unknown name.
+inline std::string nearest_hint(std::string_view name, const Names& known) {
+  constexpr std::size_t kLettersCompared = 64;
+  const auto distance = [&](std::string_view other) {
+    return edit_distance(name.substr(0, kLettersCompared), other.substr(0, kLettersCompared));
+  };
+  const auto nearest = std::min_element(known.begin(), known.end(),
+                                        [&](const auto& a, const auto& b) { return distance(a) < distance(b); });
+  return nearest == known.end() ? "" : "; the nearest is " + quote(*nearest);
+}
+
+}  // namespace marvin
+
+// ==== base/error.hpp =================================================================================================
+// The one exception type.
+
+namespace marvin {
+
+struct Error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+template <class... Parts>
+[[noreturn]] __attribute__((noinline, cold)) void fail(const Parts&... parts) {
+  throw Error(text(parts...));
+}
+
+// Runs `work`, and puts `place` in front of any error that it throws.
+template <class Work>
+auto at_place(const std::string& place, const Work& work) {
+  try {
+    return work();
+  } catch (const Error& error) {
+    throw Error(place + ": " + error.what());
+  }
+}
+
+}  // namespace marvin
+
+// ==== io/file.hpp ====================================================================================================
+// Reading a file by mapping it, and replacing one so that it is always whole.
+
+namespace marvin {
+
+inline std::string system_message() { return std::generic_category().message(errno); }
+
+class FileDescriptor {
+ public:
+  explicit FileDescriptor(int number) : number_(number) {}
+  FileDescriptor(const FileDescriptor&) = delete;
+  FileDescriptor& operator=(const FileDescriptor&) = delete;
+  ~FileDescriptor() { close(); }
+
+  bool close() { return number_ < 0 || ::close(std::exchange(number_, -1)) == 0; }
+  int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+class MappedFile {
+ public:
+  explicit MappedFile(const std::string& path) {
+    // Without O_NONBLOCK, opening a pipe would wait for its writer.
+    const FileDescriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    struct stat status{};
+    if (file.number() < 0 || ::fstat(file.number(), &status) != 0) {
+      fail("cannot open ", quote(path), ": ", system_message());
+    }
+    if (!S_ISREG(status.st_mode)) fail(quote(path), S_ISDIR(status.st_mode) ? " is a folder," : " is", " not a file");
+    if (status.st_size == 0) fail(quote(path), " is empty");
+    size_ = status.st_size;
+    start_ = ::mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.number(), 0);
+    if (start_ == MAP_FAILED) fail("cannot read ", quote(path), ": ", system_message());
+  }
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile() { ::munmap(start_, size_); }
+
+  std::string_view bytes() const { return {static_cast<const char*>(start_), size_}; }
+
+ private:
+  void* start_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+inline bool file_exists(const std::string& path) { return ::access(path.c_str(), F_OK) == 0; }
+
+inline std::string folder_of(const std::string& path) {
+  const std::string folder = std::filesystem::path(path).parent_path();
+  return folder.empty() ? "." : folder;
+}
+
+// Two names of one file, which need not exist yet, give the same result.
+inline std::string real_path(const std::string& path) {
+  std::error_code error;
+  const std::string real = std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
+  return error ? path : real;
+}
+
+// Written beside its target, which it replaces only on commit(). Dropped without that, it leaves nothing behind.
+class OutputFile {
+ public:
+  explicit OutputFile(std::string path)
+      : path_(std::move(path)), target_(real_path(path_)), draft_(draft_name(target_)), file_(create_draft()) {}
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  ~OutputFile() { ::unlink(draft_.c_str()); }
+
+  void write(std::string_view bytes) {
+    while (!bytes.empty()) {
+      const ssize_t written = ::write(file_.number(), bytes.data(), bytes.size());
+      check(written >= 0 || errno == EINTR);
+      bytes.remove_prefix(greater<ssize_t>(written, 0));
+    }
+  }
+
+  // Puts it on the disk, still under its draft's name.
+  void finish() { check(file_.number() < 0 || (::fsync(file_.number()) == 0 && file_.close())); }
+
+  void commit() {
+    finish();
+    check(::rename(draft_.c_str(), target_.c_str()) == 0);
+    const FileDescriptor folder(::open(folder_of(target_).c_str(), O_RDONLY | O_CLOEXEC));
+    ::fsync(folder.number());  // Makes the new name last. Not every file system can.
+  }
+
+ private:
+  static std::string draft_name(const std::string& target) {
+    static std::atomic<int> drafts{0};
+    return text(folder_of(target), "/.marvin-", ::getpid(), '-', drafts++, ".partial");
+  }
+
+  int create_draft() const {
+    std::error_code error;
+    const auto status = std::filesystem::status(target_, error);
+    if (exists(status) && !is_regular_file(status)) fail("cannot write ", quote(path_), ": it is not a plain file");
+    std::filesystem::create_directories(folder_of(target_), error);
+    if (error) fail("cannot make the folder of ", quote(path_), ": ", error.message());
+    // A private file stays private when it is replaced.
+    const mode_t mode = exists(status) ? static_cast<mode_t>(status.permissions()) & 0777 : 0666;
+    const int number = ::open(draft_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, mode);
+    check(number >= 0);
+    return number;
+  }
+
+  void check(bool succeeded) const {
+    if (!succeeded) fail("cannot write ", quote(path_), ": ", system_message());
+  }
+
+  std::string path_;
+  std::string target_;
+  std::string draft_;
+  FileDescriptor file_;
+};
+
+}  // namespace marvin
+
+// ==== io/json.hpp ====================================================================================================
+// JSON as people write net files: with comments, and with commas missing or to spare.
+
+namespace marvin {
+
+struct Json {
+  enum class Kind : std::uint8_t { Null, Boolean, Number, String, List, Object };
+
+  Kind kind = Kind::Null;
+  std::string key;          // Of a member of an object.
+  std::string content;      // A scalar, as written. Numbers are converted by whoever knows their type.
+  std::vector<Json> items;  // Of a list or an object.
+  std::shared_ptr<const std::string> source;
+  int line = 0;
+  int column = 0;
+
+  std::string place() const { return line > 0 ? text(*source, ':', line, ':', column) : *source; }
+
+  // Of repeated keys the last wins.
+  const Json* find(std::string_view wanted) const {
+    for (auto member = items.rbegin(); kind == Kind::Object && member != items.rend(); ++member) {
+      if (member->key == wanted) return &*member;
+    }
+    return nullptr;
+  }
+  Json* find(std::string_view wanted) { return const_cast<Json*>(std::as_const(*this).find(wanted)); }
+
+  std::string described() const {
+    if (kind == Kind::List) return "a list";
+    if (kind == Kind::Object) return "an object";
+    return kind == Kind::String ? quote(content) : content;
+  }
+};
+
+// Empty unless all of `digits` is one finite number.
+inline std::optional<double> parse_number(std::string_view digits) {
+  const bool negative = digits.starts_with('-');
+  if (negative || digits.starts_with('+')) digits.remove_prefix(1);
+  const bool hexadecimal = digits.starts_with("0x");
+  if (hexadecimal) digits.remove_prefix(2);
+  double number = 0;
+  const char* last = digits.data() + digits.size();
+  const auto [end, error] =
+      std::from_chars(digits.data(), last, number, hexadecimal ? std::chars_format::hex : std::chars_format::general);
+  if (error != std::errc() || end != last || digits.starts_with('-') || !std::isfinite(number)) return std::nullopt;
+  return negative ? -number : number;
+}
+
+inline std::string json_string(std::string_view content) {
+  std::string escaped;
+  for (const char c : content) escaped += c == '"' || c == '\\' ? std::string{'\\', c} : std::string{c};
+  return quote(escaped);
+}
+
+class JsonParser {
+ public:
+  static constexpr int kMaxNesting = 64;
+
+  JsonParser(std::string_view content, const std::string& source)
+      : rest_(content), source_(std::make_shared<const std::string>(source)) {}
+
+  Json parse() {
+    if (rest_.starts_with("\xef\xbb\xbf")) rest_.remove_prefix(3);
+    if (rest_.substr(0, 4).find('\0') != std::string_view::npos) {
+      refuse(here(), "this is UTF-16 or binary, not UTF-8 text; save a net file as UTF-8");
+    }
+    Json root = value(0);
+    skip_blanks(true);
+    if (!rest_.empty()) refuse(here(), "unexpected " + quote(rest_.substr(0, 1)) + " after the end");
+    return root;
+  }
+
+ private:
+  Json here() const {
+    Json json;
+    json.source = source_;
+    json.line = line_;
+    json.column = column_;
+    return json;
+  }
+
+  [[noreturn]] static void refuse(const Json& at, const std::string& cause) { fail(at.place(), ": ", cause); }
+
+  std::string_view take(std::size_t count) {
+    const std::string_view taken = rest_.substr(0, count);
+    for (const char c : taken) {
+      if (c == '\n') ++line_, column_ = 0;
+      if ((c & 0xc0) != 0x80) ++column_;  // A letter of several bytes is one column.
+    }
+    rest_.remove_prefix(taken.size());
+    return taken;
+  }
+
+  bool accept(char wanted) { return rest_.starts_with(wanted) && !take(1).empty(); }
+
+  void skip_blanks(bool commas_too = false) {
+    for (;;) {
+      take(rest_.find_first_not_of(commas_too ? " \t\r\n,;" : " \t\r\n"));
+      if (rest_.starts_with("//")) {
+        take(rest_.find_first_of("\r\n"));
+      } else if (rest_.starts_with("/*")) {
+        const std::size_t end = rest_.find("*/", 2);
+        if (end == std::string_view::npos) refuse(here(), "this comment is never closed");
+        take(end + 2);
+      } else {
+        return;
+      }
+    }
+  }
+
+  Json value(int depth) {
+    skip_blanks();
+    Json json = here();
+    if (depth > kMaxNesting) refuse(json, text("nested deeper than the limit of ", kMaxNesting));
+    if (rest_.empty()) refuse(json, "the text ends where a value should be");
+    if (accept('{')) {
+      json.kind = Json::Kind::Object;
+      members(json, '}', depth);
+    } else if (accept('[')) {
+      json.kind = Json::Kind::List;
+      members(json, ']', depth);
+    } else if (at_string()) {
+      json.kind = Json::Kind::String;
+      json.content = string();
+    } else {
+      bare_word(json);
+    }
+    return json;
+  }
+
+  void members(Json& parent, char closer, int depth) {
+    for (skip_blanks(true); !accept(closer); skip_blanks(true)) {
+      if (rest_.empty()) {
+        // The original stops reading after the layers, so files that lack the very last brace exist.
+        if (depth == 0 && !parent.items.empty() && parent.items.back().key == "layers") return;
+        refuse(here(), text("the text ends before the ", closer, " that closes line ", parent.line));
+      }
+      parent.items.push_back(parent.kind == Json::Kind::Object ? member(depth) : value(depth + 1));
+    }
+  }
+
+  Json member(int depth) {
+    if (!at_string()) refuse(here(), "expected a key in quotes or }, found " + quote(next_word()));
+    std::string key = string();
+    skip_blanks();
+    if (!accept(':')) refuse(here(), "expected : after " + quote(key));
+    Json json = value(depth + 1);
+    json.key = std::move(key);
+    return json;
+  }
+
+  std::string_view next_word() const {
+    return rest_.substr(0, std::clamp<std::size_t>(rest_.find_first_of(" \t\r\n,;:/\"'{}[]"), 1, 400));
+  }
+
+  void bare_word(Json& json) {
+    json.content = take(next_word().size());
+    if (json.content == "true" || json.content == "false") {
+      json.kind = Json::Kind::Boolean;
+    } else if (parse_number(json.content)) {
+      json.kind = Json::Kind::Number;
+    } else if (json.content != "null") {
+      refuse(json, "expected a number, true, false, text in quotes, [ or {, found " + quote(json.content));
+    }
+  }
+
+  bool at_string() const { return rest_.starts_with('"') || rest_.starts_with('\''); }
+
+  std::string string() {
+    const Json start = here();
+    const char closer = take(1)[0];
+    std::string content;
+    while (!accept(closer)) {
+      if (rest_.empty() || rest_[0] == '\n') refuse(start, "this text has no closing quote");
+      if (accept('\\')) {
+        escape(content);
+      } else {
+        content += take(1);
+      }
+    }
+    if (content.find('\0') != std::string::npos) refuse(start, "this text holds a NUL character");
+    return content;
+  }
+
+  // A backslash that starts no JSON escape stays, as it does in the original.
+  void escape(std::string& content) {
+    constexpr std::string_view kLetters = "\"\\/bfnrt";
+    constexpr std::string_view kMeanings = "\"\\/\b\f\n\r\t";
+    if (const std::size_t letter = rest_.empty() ? kLetters.npos : kLetters.find(rest_[0]); letter != kLetters.npos) {
+      take(1);
+      content += kMeanings[letter];
+    } else if (std::optional<unsigned> code = code_unit("u")) {
+      if ((*code & 0xfc00) == 0xd800) code = 0x10000 + ((*code & 0x3ff) << 10) + (code_unit("\\u").value_or(0) & 0x3ff);
+      const int tail = (*code >= 0x80) + (*code >= 0x800) + (*code >= 0x10000);
+      content += static_cast<char>(tail == 0 ? *code : 0xff80U >> tail | *code >> (6 * tail));
+      for (int i = tail - 1; i >= 0; --i) content += static_cast<char>(0x80 | (*code >> (6 * i) & 0x3f));
+    } else {
+      content += '\\';
+    }
+  }
+
+  std::optional<unsigned> code_unit(std::string_view prefix) {
+    if (!rest_.starts_with(prefix) || rest_.size() < prefix.size() + 4) return std::nullopt;
+    const char* digits = rest_.data() + prefix.size();
+    unsigned code = 0;
+    if (std::from_chars(digits, digits + 4, code, 16).ptr != digits + 4) return std::nullopt;
+    take(prefix.size() + 4);
+    return code;
+  }
+
+  std::string_view rest_;
+  std::shared_ptr<const std::string> source_;
+  int line_ = 1;
+  int column_ = 1;
+};
+
+}  // namespace marvin
+
+// ==== base/shape.hpp =================================================================================================
+// Tensor shapes: items, channels, then any spatial axes.
+
+namespace marvin {
+
+inline constexpr int kMaxRank = 8;
+inline constexpr Index kMaxAxis = INT32_MAX;  // Files hold each axis in 32 bits.
+inline constexpr Index kMaxElements = Index{1} << 48;
+
+struct Shape : std::vector<Index> {
+  using std::vector<Index>::vector;
+
+  Shape(Index items, Index channels, const std::vector<Index>& spatial) : std::vector<Index>{items, channels} {
+    insert(end(), spatial.begin(), spatial.end());
+  }
+
+  int rank() const { return static_cast<int>(size()); }
+  Index items() const { return empty() ? 1 : front(); }
+  Index channels() const { return rank() < 2 ? 1 : (*this)[1]; }
+  Shape spatial() const { return from(2); }
+  Index count() const { return product_from(0); }
+  Index item_size() const { return product_from(1); }
+  Index positions() const { return product_from(2); }
+
+  Shape from(int axis) const { return Shape(begin() + lesser(axis, rank()), end()); }
+
+  Shape with(int axis, Index size) const {
+    Shape changed = *this;
+    changed.at(axis) = size;
+    return changed;
+  }
+
+  // Adds axes of size 1 at the end.
+  Shape extended_to(int new_rank) const {
+    Shape extended = *this;
+    extended.resize(greater(rank(), new_rank), 1);
+    return extended;
+  }
+
+  friend std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+    stream << '[';
+    for (int axis = 0; axis < shape.rank(); ++axis) stream << (axis > 0 ? "," : "") << shape[axis];
+    return stream << ']';
+  }
+
+  // After this, no product of the axes overflows.
+  void check_limits() const {
+    if (rank() > kMaxRank) fail("a tensor has ", rank(), " axes; the limit is ", kMaxRank);
+    double elements = 1;
+    for (const Index size : *this) {
+      if (size < 0 || size > kMaxAxis) fail("shape ", *this, " has an axis outside 0..", kMaxAxis);
+      elements *= static_cast<double>(greater<Index>(size, 1));
+    }
+    if (elements > kMaxElements) fail("shape ", *this, " has more than the limit of 2^48 elements");
+  }
+
+ private:
+  Index product_from(int first) const {
+    Index product = 1;
+    for (int axis = first; axis < rank(); ++axis) product *= (*this)[axis];
+    return product;
+  }
+};
+
+}  // namespace marvin
+
+// ==== io/element.hpp =================================================================================================
+// The element types of tensors, and conversion among them.
+
+namespace marvin {
+
+// The first thirteen are numbered as in tensor files. No file holds BFloat16.
+enum class Element : std::uint8_t {
+  Half, Float, Double, UInt8, UInt16, UInt32, UInt64, Int8, Int16, Int32, Int64, Char, Bool, BFloat16
+};
+
+struct ElementInfo {
+  const char* name;
+  int size;
+  const char* numpy;
+};
+
+inline constexpr std::array<ElementInfo, 14> kElements{{{"half", 2, "f2"},
+                                                        {"float", 4, "f4"},
+                                                        {"double", 8, "f8"},
+                                                        {"uint8", 1, "u1"},
+                                                        {"uint16", 2, "u2"},
+                                                        {"uint32", 4, "u4"},
+                                                        {"uint64", 8, "u8"},
+                                                        {"int8", 1, "i1"},
+                                                        {"int16", 2, "i2"},
+                                                        {"int32", 4, "i4"},
+                                                        {"int64", 8, "i8"},
+                                                        {"char", 1, "S1"},
+                                                        {"bool", 1, "b1"},
+                                                        {"bfloat16", 2, "none"}}};
+
+constexpr const ElementInfo& about(Element element) { return kElements[static_cast<int>(element)]; }
+
+template <class T>
+inline constexpr Element kElementOf = std::is_same_v<T, __half>          ? Element::Half
+                                      : std::is_same_v<T, __nv_bfloat16> ? Element::BFloat16
+                                      : std::is_same_v<T, float>         ? Element::Float
+                                                                         : Element::Double;
+
+// Data in a mapped file is not aligned; data on the GPU always is.
+template <class T>
+MARVIN_HOST_DEVICE T load_unaligned(const void* data, Index i) {
+#ifdef __CUDA_ARCH__
+  return static_cast<const T*>(data)[i];
+#else
+  T value;
+  std::memcpy(static_cast<void*>(&value), static_cast<const char*>(data) + i * sizeof(T), sizeof(T));
+  return value;
+#endif
+}
+
+template <class T>
+MARVIN_HOST_DEVICE T load_as(Element element, const void* data, Index i) {
+  switch (element) {
+    case Element::Half: return static_cast<T>(__half2float(load_unaligned<__half>(data, i)));
+    case Element::BFloat16: return static_cast<T>(__bfloat162float(load_unaligned<__nv_bfloat16>(data, i)));
+    case Element::Float: return static_cast<T>(load_unaligned<float>(data, i));
+    case Element::Double: return static_cast<T>(load_unaligned<double>(data, i));
+    case Element::UInt16: return static_cast<T>(load_unaligned<std::uint16_t>(data, i));
+    case Element::UInt32: return static_cast<T>(load_unaligned<std::uint32_t>(data, i));
+    case Element::UInt64: return static_cast<T>(load_unaligned<std::uint64_t>(data, i));
+    case Element::Int16: return static_cast<T>(load_unaligned<std::int16_t>(data, i));
+    case Element::Int32: return static_cast<T>(load_unaligned<std::int32_t>(data, i));
+    case Element::Int64: return static_cast<T>(load_unaligned<std::int64_t>(data, i));
+    case Element::Int8:
+    case Element::Char: return static_cast<T>(load_unaligned<std::int8_t>(data, i));
+    default: return static_cast<T>(load_unaligned<std::uint8_t>(data, i));
+  }
+}
+
+}  // namespace marvin
+
+// ==== io/record.hpp ==================================================================================================
+// A tensor as it lies in a file, and a cursor for reading headers that may be cut or corrupt.
+
+namespace marvin {
+
+struct Record {
+  std::string name;
+  Element element = Element::Float;
+  Shape shape;
+  const char* data = nullptr;           // Row-major, little-endian, not aligned.
+  std::shared_ptr<const void> owner{};  // Keeps `data` alive.
+
+  Index bytes() const { return shape.count() * about(element).size; }
+  Index item_bytes() const { return shape.item_size() * about(element).size; }
+  double operator[](Index i) const { return load_as<double>(element, data, i); }
+
+  // Gives the record memory of its own, to be filled.
+  char* allocate() {
+    const auto storage = std::make_shared<std::vector<char>>(bytes());
+    owner = storage;
+    data = storage->data();
+    return storage->data();
+  }
+
+  template <class T>
+  static Record of(std::string name, Element element, Shape shape, std::vector<T> values) {
+    const auto storage = std::make_shared<const std::vector<T>>(std::move(values));
+    return {std::move(name), element, std::move(shape), reinterpret_cast<const char*>(storage->data()), storage};
+  }
+};
+
+class ByteReader {
+ public:
+  explicit ByteReader(std::string_view bytes) : rest_(bytes) {}
+
+  std::string_view rest() const { return rest_; }
+
+  std::string_view take(Index count, std::string_view what) {
+    if (count < 0 || count > std::ssize(rest_)) {
+      fail("the file is cut short or corrupt: ", what, " needs ", count, " bytes, and ", rest_.size(), " are left");
+    }
+    const std::string_view taken = rest_.substr(0, count);
+    rest_.remove_prefix(count);
+    return taken;
+  }
+
+  template <class T>
+  T read(std::string_view what) {
+    return load_unaligned<T>(take(sizeof(T), what).data(), 0);
+  }
+
+ private:
+  std::string_view rest_;
+};
+
+template <class T>
+std::string_view bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+}  // namespace marvin
+
+// ==== io/npy.hpp =====================================================================================================
+// NumPy's .npy format.
+
+namespace marvin::npy {
+
+inline constexpr std::string_view kMagic = "\x93NUMPY";
+
+// The header is a Python dictionary: JSON, but for its tuples and its capital letters.
+inline Json parse_header(std::string_view python) {
+  std::string json(python);
+  std::replace(json.begin(), json.end(), '(', '[');
+  std::replace(json.begin(), json.end(), ')', ']');
+  std::replace(json.begin(), json.end(), 'T', 't');
+  std::replace(json.begin(), json.end(), 'F', 'f');
+  return JsonParser(json, "npy header").parse();
+}
+
+inline Element element_named(const Json& description) {
+  for (std::size_t id = 0; id <= static_cast<std::size_t>(Element::Bool); ++id) {
+    if (!description.content.empty() && description.content.substr(1) == kElements[id].numpy) {
+      return static_cast<Element>(id);
+    }
+  }
+  fail("the array's type is ", description.described(), ", which is not a plain integer, float or bool");
+}
+
+inline Record in_row_major_little_endian(const Record& stored, bool column_major, bool big_endian) {
+  Record result = stored;
+  char* target = result.allocate();
+  const Shape& shape = stored.shape;
+  const int size = about(stored.element).size;
+  for (Index i = 0, count = shape.count(); i < count; ++i, target += size) {
+    Index source = column_major ? 0 : i;
+    for (Index axis = shape.rank() - 1, rest = i; column_major && axis >= 0; rest /= shape[axis--]) {
+      source = source * shape[axis] + rest % shape[axis];
+    }
+    std::memcpy(target, stored.data + source * size, size);
+    if (big_endian) std::reverse(target, target + size);
+  }
+  return result;
+}
+
+inline Record parse(std::string_view bytes) {
+  ByteReader reader(bytes);
+  const char version = reader.take(kMagic.size() + 2, "the version")[kMagic.size()];
+  const Index length = version == 1 ? reader.read<std::uint16_t>("the header") : reader.read<std::uint32_t>("the header");
+  const Json header = parse_header(reader.take(length, "the header"));
+  const Json* type = header.find("descr");
+  const Json* order = header.find("fortran_order");
+  const Json* shape = header.find("shape");
+  if (!type || !order || !shape) fail("the npy header lacks descr, fortran_order or shape");
+
+  Record record;
+  record.element = element_named(*type);
+  for (const Json& axis : shape->items) {
+    record.shape.push_back(static_cast<Index>(std::clamp(parse_number(axis.content).value_or(-1), -1.0, 1e18)));
+  }
+  record.shape.check_limits();
+  record.data = reader.take(record.bytes(), text("an array of shape ", record.shape)).data();
+  const bool column_major = order->content == "true";
+  const bool big_endian = type->content.starts_with('>');
+  return column_major || big_endian ? in_row_major_little_endian(record, column_major, big_endian) : record;
+}
+
+inline std::string header(Element element, const Shape& shape) {
+  constexpr Index kAlignment = 64;
+  constexpr Index kLead = kMagic.size() + 4;
+  std::string python = text("{'descr': '<", about(element).numpy, "', 'fortran_order': False, 'shape': (");
+  for (const Index size : shape) python += text(size, ", ");
+  python += ")}";
+  python.resize(round_up(kLead + std::ssize(python) + 1, kAlignment) - kLead, ' ');
+  python.back() = '\n';
+  return text(kMagic, '\1', '\0', bytes_of(static_cast<std::uint16_t>(python.size())), python);
+}
+
+}  // namespace marvin::npy
+
+// ==== io/tensor_file.hpp =============================================================================================
+// Marvin's .tensor and .marvin files: records laid end to end. An .npy file serves wherever they do.
+
+namespace marvin {
+
+// What people most often get in place of the file that they meant to download.
+inline void refuse_other_formats(std::string_view bytes) {
+  bytes.remove_prefix(lesser(bytes.find_first_not_of(" \r\n\xef\xbb\xbf"), bytes.size()));
+  constexpr std::array<std::pair<std::string_view, const char*>, 6> kSignatures{{
+      {"<", "an HTML or XML page, not tensors; the download probably failed"},
+      {"version https://git-lfs", "a Git LFS pointer, not tensors; fetch it with git lfs pull"},
+      {"PK\3\4", "a zip archive (.zip, .npz or a PyTorch file), not tensors"},
+      {"\x1f\x8b", "gzip-compressed; unpack it first"},
+      {"\x89HDF", "an HDF5 file, not tensors"},
+      {"{", "JSON text, not tensors"},
+  }};
+  for (const auto& [signature, what] : kSignatures) {
+    if (bytes.starts_with(signature)) fail("this is ", what);
+  }
+}
+
+inline Record parse_record(ByteReader& reader) {
+  Record record;
+  const int id = reader.read<std::uint8_t>("the type");
+  if (id > static_cast<int>(Element::Bool)) fail("this is not a tensor: there is no element type ", id);
+  record.element = static_cast<Element>(id);
+  if (const Index size = reader.read<std::uint32_t>("the element size"); size != about(record.element).size) {
+    fail("this is not a tensor: the element size of ", about(record.element).name, " is given as ", size);
+  }
+  record.name = reader.take(reader.read<std::int32_t>("the name's length"), "the name");
+  const int rank = reader.read<std::int32_t>("the rank");
+  if (rank < 0 || rank > kMaxRank) fail("the rank is ", rank, "; it must be 0..", kMaxRank);
+  for (int axis = 0; axis < rank; ++axis) record.shape.push_back(reader.read<std::int32_t>("the shape"));
+  record.shape.check_limits();
+  record.data = reader.take(record.bytes(), text("tensor ", quote(record.name), " of shape ", record.shape)).data();
+  return record;
+}
+
+// The records point into `bytes`.
+inline std::vector<Record> parse_records(std::string_view bytes, std::size_t at_most = SIZE_MAX) {
+  if (bytes.starts_with(npy::kMagic)) return {npy::parse(bytes)};
+  refuse_other_formats(bytes);
+  std::vector<Record> records;
+  ByteReader reader(bytes);
+  // Some feature files end in zero bytes.
+  while (records.size() < at_most && reader.rest().find_first_not_of('\0') != std::string_view::npos) {
+    records.push_back(at_place(text("byte ", bytes.size() - reader.rest().size()), [&] { return parse_record(reader); }));
+  }
+  if (records.empty()) fail("it holds only zero bytes");
+  return records;
+}
+
+inline std::vector<Record> read_records(const std::string& path, std::size_t at_most = SIZE_MAX) {
+  const auto file = std::make_shared<const MappedFile>(path);
+  std::vector<Record> records = at_place(quote(path), [&] { return parse_records(file->bytes(), at_most); });
+  for (Record& record : records) {
+    if (!record.owner) record.owner = file;
+  }
+  return records;
+}
+
+inline Record read_tensor(const std::string& path) { return read_records(path, 1).front(); }
+
+// A record's header is followed by its data, which may come in pieces.
+class TensorWriter : public OutputFile {
+ public:
+  explicit TensorWriter(const std::string& path) : OutputFile(path), npy_(path.ends_with(".npy")) {}
+
+  void begin(const std::string& name, Element element, const Shape& shape) {
+    shape.check_limits();
+    if (npy_) return write(npy::header(element, shape));
+    std::string header{static_cast<char>(element)};
+    const auto append = [&](Index number) { header += bytes_of(static_cast<std::int32_t>(number)); };
+    append(about(element).size);
+    append(std::ssize(name));
+    header += name;
+    append(shape.rank());
+    for (const Index size : shape) append(size);
+    write(header);
+  }
+
+  void add(const Record& record) {
+    begin(record.name, record.element, record.shape);
+    write({record.data, static_cast<std::size_t>(record.bytes())});
+  }
+
+ private:
+  bool npy_;
+};
+
+inline void write_records(const std::string& path, const std::vector<Record>& records) {
+  if (path.ends_with(".npy") && records.size() != 1) fail(quote(path), ": an .npy file holds exactly one array");
+  TensorWriter file(path);
+  for (const Record& record : records) file.add(record);
+  file.commit();
+}
+
+}  // namespace marvin
+
+// ==== net/attributes.hpp =============================================================================================
+// The keys of a layer or a block. One list of them drives reading, checking and the reference page.
+
+namespace marvin {
+
+struct Rule {
+  const char* doc = "";
+  double min = -std::numeric_limits<double>::infinity();
+  double max = std::numeric_limits<double>::infinity();
+  const char* required = nullptr;  // An example, as JSON, for a key that has no default.
+  const char* alias = nullptr;     // An older spelling.
+};
+
+class Attributes {
+ public:
+  struct Entry {
+    std::string key;
+    std::string kind;
+    std::string default_value;  // As JSON.
+    Rule rule;
+    Names choices{};
+  };
+
+  // Without an object to read, it only collects the entries.
+  explicit Attributes(const Json* object = nullptr, std::string owner = "") : object_(object), owner_(std::move(owner)) {}
+
+  // For bool, integers, floating point, std::string, and vectors of them.
+  template <class T>
+  void add(const std::string& key, T& member, const Rule& rule) {
+    const Json* json = enter({key, kind_of(member), json_of(member), rule});
+    if (json) read(*json, member);
+  }
+
+  // `names` are in the order of the enumerators.
+  template <class Enum>
+  void choose(const std::string& key, Enum& member, const Names& names, const Rule& rule) {
+    const Json* json = enter({key, "choice", json_string(names[static_cast<int>(member)]), rule, names});
+    if (json) member = static_cast<Enum>(choice(single(*json)));
+  }
+
+  // Keys that real files carry and that change nothing.
+  void ignore(const Names& keys) { known_.insert(known_.end(), keys.begin(), keys.end()); }
+
+  const std::vector<Entry>& entries() const { return entries_; }
+
+  Names warnings() const {
+    Names lines;
+    for (const Json& member : object_->items) {
+      if (contains(known_, member.key)) continue;
+      lines.push_back(text(member.place(), ": warning: ", owner_, " ignores the unknown key ", quote(member.key),
+                           nearest_hint(member.key, known_)));
+    }
+    return lines;
+  }
+
+ private:
+  const Json* enter(Entry entry) {
+    const auto& [key, kind, default_value, rule, choices] = entries_.emplace_back(std::move(entry));
+    known_.push_back(key);
+    if (rule.alias) known_.emplace_back(rule.alias);
+    if (!object_) return nullptr;
+    const Json* json = object_->find(key);
+    if (!json && rule.alias) json = object_->find(rule.alias);
+    if (!json && rule.required) {
+      fail(object_->place(), ": ", owner_, " needs ", quote(key), ", for example ", rule.required,
+           unknown_key_like(key));
+    }
+    return json;
+  }
+
+  std::string unknown_key_like(const std::string& key) const {
+    for (const Json& member : object_->items) {
+      if (!contains(known_, member.key) && edit_distance(member.key, key) <= 2) return "; it has " + quote(member.key);
+    }
+    return "";
+  }
+
+  [[noreturn]] void refuse(const Json& json, const std::string& expected) const {
+    fail(json.place(), ": ", owner_, ": ", quote(entries_.back().key), " must be ", expected, ", not ", json.described());
+  }
+
+  // A list in place of one value means its first element.
+  const Json& single(const Json& json) const {
+    const Json& first = json.kind == Json::Kind::List && !json.items.empty() ? json.items.front() : json;
+    if (first.kind == Json::Kind::List || first.kind == Json::Kind::Object || first.kind == Json::Kind::Null) {
+      refuse(first, "a plain value (" + entries_.back().kind + ")");
+    }
+    return first;
+  }
+
+  int choice(const Json& json) const {
+    const Names& names = entries_.back().choices;
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (same_letters(names[i], json.content)) return static_cast<int>(i);
+    }
+    refuse(json, "one of " + join(names));
+  }
+
+  double number(const Json& json, double lowest, double highest) const {
+    const std::optional<double> value = parse_number(json.content);
+    if (!value) refuse(json, "a number");
+    lowest = greater(lowest, entries_.back().rule.min);
+    highest = lesser(highest, entries_.back().rule.max);
+    if (*value < lowest) refuse(json, "at least " + exact_text(lowest));
+    if (*value > highest) refuse(json, "at most " + exact_text(highest));
+    return *value;
+  }
+
+  void read(const Json& json, std::string& member) const { member = single(json).content; }
+
+  void read(const Json& json, bool& member) const {
+    const std::string& word = single(json).content;
+    member = word == "true" || word == "1";
+    if (!member && word != "false" && word != "0") refuse(single(json), "true or false");
+  }
+
+  template <class T>
+    requires std::is_arithmetic_v<T>
+  void read(const Json& json, T& member) const {
+    constexpr double kExactIntegers = 0x1p53;
+    const auto largest = static_cast<double>(std::numeric_limits<T>::max());
+    const double limit = std::is_integral_v<T> ? lesser(largest, kExactIntegers) : largest;
+    const double value = number(single(json), -limit, limit);
+    if (std::is_integral_v<T> && value != std::floor(value)) refuse(single(json), "a whole number");
+    member = static_cast<T>(value);
+  }
+
+  // One value in place of a list is a list of one.
+  template <class T>
+  void read(const Json& json, std::vector<T>& member) const {
+    member.clear();
+    if (json.kind != Json::Kind::List) return read(json, member.emplace_back());
+    for (const Json& item : json.items) {
+      if (item.kind == Json::Kind::List) refuse(item, "a flat list of values");
+      read(item, member.emplace_back());
+    }
+    if (member.empty() && entries_.back().rule.required) refuse(json, "at least one value");
+  }
+
+  template <class T>
+  static std::string kind_of(const T& member) {
+    if constexpr (std::is_same_v<T, bool>) return "boolean";
+    else if constexpr (std::is_integral_v<T>) return "integer";
+    else if constexpr (std::is_floating_point_v<T>) return "number";
+    else if constexpr (std::is_same_v<T, std::string>) return "text";
+    else return kind_of(std::remove_cvref_t<decltype(member[0])>{}) + " list";
+  }
+
+  template <class T>
+  static std::string json_of(const T& member) {
+    if constexpr (std::is_same_v<T, bool>) return member ? "true" : "false";
+    else if constexpr (std::is_arithmetic_v<T>) return text(member);
+    else if constexpr (std::is_same_v<T, std::string>) return json_string(member);
+    else {
+      Names items;
+      for (const auto& item : member) items.push_back(json_of(item));
+      return '[' + join(items) + ']';
+    }
+  }
+
+  const Json* object_;
+  std::string owner_;
+  std::vector<Entry> entries_;
+  Names known_;
+};
+
+}  // namespace marvin
+
+// ==== net/options.hpp ================================================================================================
+// What a caller may choose beyond the net file, and where a run's messages go.
+
+namespace marvin {
+
+enum Phase : std::uint8_t { Training, Testing, TrainingTesting };
+
+// The library prints nothing by itself. The command line passes a console that does.
+struct Console {
+  virtual ~Console() = default;
+  virtual void result(const std::string& /*text*/) {}  // For scripts to read. It brings its own line ends.
+  virtual void notice(const std::string& /*line*/) {}
+  virtual void progress(const std::string& /*task*/, Index /*done*/, Index /*total*/, const std::string& /*detail*/) {}
+  virtual bool stop_requested() { return false; }
+};
+
+struct Options {
+  std::vector<int> devices{};  // GPU numbers, or Device::kCpu. Empty: as the net file says.
+  std::optional<std::uint64_t> seed{};
+  bool fuse = true;
+  bool deterministic = false;
+  bool tf32 = false;                            // Lets float convolutions round their inputs, for tensor cores.
+  Names overrides{};                            // Such as "train.max_iter=500".
+  std::map<std::string, std::string> inputs{};  // Data responses, and the files that feed them.
+  std::map<std::string, Shape> shapes{};        // Data responses, and the shapes of random data that feeds them.
+  std::shared_ptr<Console> console = std::make_shared<Console>();
+};
+
+}  // namespace marvin
+
+// ==== device/device.hpp ==============================================================================================
+// The processor that a net runs on, and its memory.
+
+#if !defined(__CUDACC__) && !defined(MARVIN_CPU_ONLY)
+#error "Compile marvin.hpp with nvcc, or define MARVIN_CPU_ONLY for a build that never uses a GPU."
+#endif
+
+// CUDA 13 gave the plain names to the calls that carry a graph edge's data.
+#if CUDART_VERSION >= 13000
+#define MARVIN_WITH_EDGES(function, version) function
+#else
+#define MARVIN_WITH_EDGES(function, version) function##_##version
+#endif
+
+namespace marvin {
+
+inline void check(cudaError_t status, std::string_view doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Clears it, so that a program that catches the error can go on.
+  fail("CUDA failed while ", doing, ": ", cudaGetErrorString(status));
+}
+
+// Owns a handle of a C library. Errors in releasing it are dropped: at exit, CUDA may be gone already.
+template <auto kRelease>
+struct Releases {
+  void operator()(auto* handle) const { kRelease(handle); }
+};
+template <class Handle, auto kRelease>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Releases<kRelease>>;
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using Memory = std::shared_ptr<char>;
+
+// It neither waits for the default stream nor holds it up.
+inline Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return Stream(stream);
+}
+
+inline Event make_event(unsigned flags = cudaEventDisableTiming) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "creating an event");
+  return Event(event);
+}
+
+// No driver and no card both count as none. Any other trouble is an error, never a quiet move to the CPU.
+inline int gpu_count() {
+#ifdef __CUDACC__
+  int driver = 0;
+  int count = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorNoDevice || status == cudaErrorStubLibrary) return 0;
+  check(status, "looking for GPUs (--device cpu runs without them)");
+  return count;
+#else
+  return 0;
+#endif
+}
+
+// Work goes to the default stream, so it is in order with a host program's plain cudaMemcpy.
+class Device {
+ public:
+  static constexpr int kCpu = -1;
+  static constexpr Index kAlignment = 256;
+
+  explicit Device(int id = kCpu) : id_(id) {
+    if (!is_gpu()) return;
+    if (const int count = gpu_count(); id >= count) {
+      fail("there is no GPU ", id, ": this machine has ", count, ". Choose with --device N or --device cpu");
+    }
+    at_place(text("GPU ", id, " cannot be used (choose another with --device)"), [&] {
+      select();
+      check(cudaGetDeviceProperties(&properties_, id), "reading its properties");
+    });
+  }
+
+  int id() const { return id_; }
+  bool is_gpu() const { return id_ != kCpu; }
+  const cudaDeviceProp& properties() const { return properties_; }
+  std::string name() const { return is_gpu() ? properties_.name : "CPU"; }
+
+  // CUDA's current device belongs to the thread.
+  void select() const {
+    if (is_gpu()) check(cudaSetDevice(id_), "selecting the GPU");
+  }
+
+  Index free_bytes() const {
+    std::size_t free = SIZE_MAX / 2;
+    std::size_t total = 0;
+    if (is_gpu()) check(cudaMemGetInfo(&free, &total), "measuring free memory");
+    return static_cast<Index>(free);
+  }
+
+  // Zeroed, and rounded up so that a kernel may read a whole last pack.
+  Memory allocate(Index bytes) const {
+    bytes = round_up(greater<Index>(bytes, 1), kAlignment);
+    void* start = nullptr;
+    if (is_gpu() && cudaMalloc(&start, bytes) != cudaSuccess) {
+      cudaGetLastError();
+      fail("out of GPU memory: ", bytes_text(bytes), " more are needed, and ", bytes_text(free_bytes()), " are free");
+    }
+    if (!is_gpu()) start = std::aligned_alloc(kAlignment, bytes);
+    if (!start) fail("out of memory: ", bytes_text(bytes), " more are needed");
+    Memory memory(static_cast<char*>(start), is_gpu() ? +[](char* p) { cudaFree(p); } : +[](char* p) { std::free(p); });
+    zero(start, bytes);
+    return memory;
+  }
+
+  // Host memory that the GPU copies from and to without the host's help.
+  Memory allocate_pinned(Index bytes) const {
+    if (!is_gpu()) return allocate(bytes);
+    void* start = nullptr;
+    check(cudaMallocHost(&start, greater<Index>(bytes, 1)), "pinning " + bytes_text(bytes) + " of host memory");
+    return {static_cast<char*>(start), [](char* p) { cudaFreeHost(p); }};
+  }
+
+  void zero(void* target, Index bytes, cudaStream_t stream = cudaStreamLegacy) const {
+    if (is_gpu()) return check(cudaMemsetAsync(target, 0, bytes, stream), "clearing memory");
+    std::memset(target, 0, bytes);
+  }
+
+  // In any direction. The host's side may be reused, or read, on return.
+  void copy(void* target, const void* source, Index bytes) const {
+    copy_later(target, source, bytes);
+    wait();
+  }
+
+  void copy_later(void* target, const void* source, Index bytes, cudaStream_t stream = cudaStreamLegacy) const {
+    if (is_gpu()) return check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream), "copying memory");
+    if (bytes > 0) std::memcpy(target, source, bytes);
+  }
+
+  void wait(cudaStream_t stream = cudaStreamLegacy) const {
+    if (is_gpu()) check(cudaStreamSynchronize(stream), "running the net");
+  }
+
+ private:
+  int id_;
+  cudaDeviceProp properties_{};
+};
+
+// Where a step is sent.
+struct Queue {
+  const Device* device;
+  cudaStream_t stream = cudaStreamLegacy;
+};
+
+// A point in a stream that the host can wait for. On the CPU, work is done by the time that it is marked.
+class Marker {
+ public:
+  void set(const Queue& queue) {
+    if (!queue.device->is_gpu()) return;
+    if (!event_) event_ = make_event();
+    check(cudaEventRecord(event_.get(), queue.stream), "marking a stream");
+  }
+
+  void wait() const {
+    if (event_) check(cudaEventSynchronize(event_.get()), "running the net");
+  }
+
+  void hold_up(cudaStream_t stream) const {
+    if (event_) check(cudaStreamWaitEvent(stream, event_.get()), "ordering two streams");
+  }
+
+ private:
+  Event event_;
+};
+
+// Times work that is sent to the default stream, by the clock of the processor that does it.
+class Stopwatch {
+ public:
+  explicit Stopwatch(const Device& device) {
+    if (device.is_gpu()) start_ = make_event(cudaEventDefault), stop_ = make_event(cudaEventDefault);
+  }
+
+  template <class Work>
+  double milliseconds(const Work& work) const {
+    const auto began = std::chrono::steady_clock::now();
+    if (start_) check(cudaEventRecord(start_.get(), cudaStreamLegacy), "timing");
+    work();
+    if (!start_) return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - began).count();
+    float elapsed = 0;
+    check(cudaEventRecord(stop_.get(), cudaStreamLegacy), "timing");
+    check(cudaEventSynchronize(stop_.get()), "timing");
+    check(cudaEventElapsedTime(&elapsed, start_.get(), stop_.get()), "timing");
+    return elapsed;
+  }
+
+ private:
+  Event start_;
+  Event stop_;
+};
+
+}  // namespace marvin
+
+// ==== base/threads.hpp ===============================================================================================
+// One pool of worker threads, for loops on the host.
+
+namespace marvin {
+
+class Workers {
+ public:
+  using Body = std::function<void(Index begin, Index end)>;
+
+  // Never destroyed: global nets may use it after main returns.
+  static Workers& shared() {
+    static auto* const workers = new Workers;
+    return *workers;
+  }
+
+  int count() const { return count_; }
+
+  // The caller works too, so loops may nest and several threads may call at once.
+  void run(Index count, Index grain, const Body& body) {
+    Loop loop{.body = &body, .count = count, .piece = greater(grain, divide_up(count, Index{4} * count_))};
+    std::unique_lock lock(mutex_);
+    open_.push_back(&loop);
+    changed_.notify_all();
+    while (loop.next < loop.count) run_piece(loop, lock);
+    changed_.wait(lock, [&] { return loop.running == 0; });
+    if (loop.error) std::rethrow_exception(loop.error);
+  }
+
+ private:
+  struct Loop {
+    const Body* body;
+    Index count;
+    Index piece;
+    Index next = 0;
+    int running = 0;
+    std::exception_ptr error{};
+  };
+
+  Workers() {
+    cpu_set_t allowed;
+    count_ = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+    for (int i = 1; i < count_; ++i) std::thread([this] { serve(); }).detach();
+  }
+
+  [[noreturn]] void serve() {
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      changed_.wait(lock, [&] { return !open_.empty(); });
+      run_piece(*open_.front(), lock);
+    }
+  }
+
+  void run_piece(Loop& loop, std::unique_lock<std::mutex>& lock) {
+    const Index begin = loop.next;
+    const Index end = loop.next = lesser(loop.count, begin + loop.piece);
+    if (end == loop.count) std::erase(open_, &loop);
+    ++loop.running;
+    lock.unlock();
+    std::exception_ptr error;
+    try {
+      (*loop.body)(begin, end);
+    } catch (...) {
+      error = std::current_exception();
+    }
+    lock.lock();
+    if (error) loop.error = error;
+    if (--loop.running == 0 && loop.next == loop.count) changed_.notify_all();
+  }
+
+  int count_ = 1;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Loop*> open_;
+};
+
+// Calls body(begin, end) on pieces of 0..count-1. Fewer than `grain` turns are not worth waking a thread for.
+inline void parallel_for(Index count, Index grain, const Workers::Body& body) {
+  if (count > grain) {
+    Workers::shared().run(count, greater<Index>(grain, 1), body);
+  } else if (count > 0) {
+    body(0, count);
+  }
+}
+
+}  // namespace marvin
+
+// ==== device/precision.hpp ===========================================================================================
+// The pair of number types that -DDATATYPE picks.
+
+#ifndef DATATYPE
+#define DATATYPE 0
+#endif
+
+namespace marvin {
+
+static_assert(DATATYPE >= 0 && DATATYPE <= 3, "DATATYPE is 0 (half), 1 (float), 2 (double) or 3 (bfloat16)");
+
+// Responses, their gradients, and the weights that convolutions read.
+using StorageT = std::tuple_element_t<DATATYPE, std::tuple<__half, float, double, __nv_bfloat16>>;
+
+// Arithmetic, master weights, solver state, statistics and labels.
+using ComputeT = std::conditional_t<std::is_same_v<StorageT, double>, double, float>;
+
+inline constexpr Element kStorage = kElementOf<StorageT>;
+inline constexpr Element kCompute = kElementOf<ComputeT>;
+inline constexpr bool kMixedPrecision = kStorage != kCompute;
+
+// Only half has too little range for plain gradients.
+inline constexpr bool kScalesLoss = kStorage == Element::Half;
+
+MARVIN_HOST_DEVICE inline ComputeT widen(StorageT value) { return static_cast<ComputeT>(value); }
+MARVIN_HOST_DEVICE inline StorageT narrow(ComputeT value) { return static_cast<StorageT>(value); }
+
+template <class T>
+MARVIN_HOST_DEVICE bool is_finite(T value) {
+  return value - value == 0;  // NOLINT(misc-redundant-expression): infinity and NaN both give NaN.
+}
+
+}  // namespace marvin
+
+// ==== device/views.hpp ===============================================================================================
+// How kernels see tensors: one number at a time, or in packs of eight channels.
+
+namespace marvin {
+
+// Division by a number that is fixed for a whole launch. The GPU has no instruction for it.
+template <class Signed>
+class DivisorOf {
+ public:
+  struct Result {
+    Signed quotient;
+    Signed remainder;
+  };
+
+  DivisorOf() = default;
+  DivisorOf(Index value) : value_(static_cast<Signed>(value)), inverse_(~Unsigned{0} / greater<Signed>(value_, 1)) {}
+
+  MARVIN_HOST_DEVICE operator Signed() const { return value_; }
+
+  // For n >= 0. The estimate is at most one too small.
+  MARVIN_HOST_DEVICE Result divide(Signed n) const {
+    using Wide = std::conditional_t<sizeof(Signed) == 8, __uint128_t, std::uint64_t>;
+    const auto estimate = static_cast<Signed>(static_cast<Wide>(static_cast<Unsigned>(n)) * inverse_ >> 8 * sizeof n);
+    const Signed rest = n - estimate * value_;
+    return rest < value_ ? Result{estimate, rest} : Result{estimate + 1, rest - value_};
+  }
+
+ private:
+  using Unsigned = std::make_unsigned_t<Signed>;
+
+  Signed value_ = 1;
+  Unsigned inverse_ = ~Unsigned{0};
+};
+
+using Divisor = DivisorOf<Index>;
+using AxisDivisor = DivisorOf<int>;
+
+// Eight 16-bit numbers are the widest load of one thread, and the alignment that tensor cores need.
+inline constexpr int kLanes = 8;
+
+template <class T, int kCount>
+struct Lanes {
+  T lane[kCount];
+
+  MARVIN_HOST_DEVICE T& operator[](int i) { return lane[i]; }
+  MARVIN_HOST_DEVICE const T& operator[](int i) const { return lane[i]; }
+
+  MARVIN_HOST_DEVICE Lanes& operator+=(const Lanes& other) {
+    MARVIN_UNROLL
+    for (int i = 0; i < kCount; ++i) lane[i] += other[i];
+    return *this;
+  }
+
+  MARVIN_HOST_DEVICE Lanes operator*(T factor) const {
+    Lanes product = *this;
+    MARVIN_UNROLL
+    for (int i = 0; i < kCount; ++i) product[i] *= factor;
+    return product;
+  }
+};
+
+using Pack = Lanes<ComputeT, kLanes>;
+
+#define MARVIN_EACH_LANE(lane) \
+  MARVIN_UNROLL                \
+  for (int lane = 0; lane < marvin::kLanes; ++lane)  // NOLINT(bugprone-macro-parentheses): it declares a name.
+
+// A pack as memory holds it. Copying it as 16-byte words is what makes the compiler use one wide load.
+template <class T>
+struct alignas(16) StoredPack {
+  uint4 words[sizeof(T) * kLanes / sizeof(uint4)];
+
+  MARVIN_HOST_DEVICE Pack unpacked() const {
+    T lanes[kLanes];
+    memcpy(static_cast<void*>(lanes), words, sizeof lanes);
+    Pack pack;
+    MARVIN_EACH_LANE(lane) pack[lane] = static_cast<ComputeT>(lanes[lane]);
+    return pack;
+  }
+
+  MARVIN_HOST_DEVICE static StoredPack of(const Pack& pack) {
+    T lanes[kLanes];
+    MARVIN_EACH_LANE(lane) lanes[lane] = static_cast<T>(pack[lane]);
+    StoredPack stored;
+    memcpy(stored.words, lanes, sizeof lanes);
+    return stored;
+  }
+};
+
+template <class T>
+MARVIN_HOST_DEVICE Pack load_pack(const T* data, Index pack) {
+  const StoredPack<T> stored = reinterpret_cast<const StoredPack<T>*>(data)[pack];
+  return stored.unpacked();
+}
+
+template <class T>
+MARVIN_HOST_DEVICE void store_pack(T* data, Index pack, const Pack& values) {
+  reinterpret_cast<StoredPack<T>*>(data)[pack] = StoredPack<T>::of(values);
+}
+
+// Zeroes the padding lanes of the pack in `column`, for kernels that would turn a zero into something else.
+MARVIN_HOST_DEVICE inline Pack trimmed(Pack pack, Index column, Index channels) {
+  const auto real = static_cast<int>(channels - column * kLanes);
+  MARVIN_EACH_LANE(lane) pack[lane] = lane < real ? pack[lane] : 0;
+  return pack;
+}
+
+// The gradient of a ReLU whose output is `gate`.
+MARVIN_HOST_DEVICE inline Pack gated_by(const Pack& gate, Pack gradient) {
+  MARVIN_EACH_LANE(lane) gradient[lane] = gate[lane] > 0 ? gradient[lane] : 0;
+  return gradient;
+}
+
+// Where the numbers of a tensor are, whatever its layout.
+struct Strides {
+  Index item = 0;
+  Index channel = 0;
+  Index position = 0;
+
+  MARVIN_HOST_DEVICE Index operator()(Index n, Index c, Index p) const { return n * item + c * channel + p * position; }
+};
+
+// A kernel's parameter types tell the planner what it reads and writes. An absent tensor gives a false view.
+
+// Reads StorageT or ComputeT numbers: by offset in a dense tensor, or by item, channel and position in any.
+struct In {
+  const void* data = nullptr;
+  Strides strides{};
+  bool wide = false;
+
+  MARVIN_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  MARVIN_HOST_DEVICE ComputeT operator[](Index i) const {
+    return wide ? static_cast<const ComputeT*>(data)[i] : widen(static_cast<const StorageT*>(data)[i]);
+  }
+  MARVIN_HOST_DEVICE ComputeT operator()(Index n, Index c, Index p) const { return (*this)[strides(n, c, p)]; }
+};
+
+// Writes them, each exactly once. To a gradient that another consumer has begun, it adds.
+struct Out {
+  void* data = nullptr;
+  Strides strides{};
+  bool wide = false;
+  bool adds = false;
+
+  MARVIN_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  MARVIN_HOST_DEVICE void put(Index i, ComputeT value) const {
+    if (adds) value += In{data, strides, wide}[i];
+    if (wide) {
+      static_cast<ComputeT*>(data)[i] = value;
+    } else {
+      static_cast<StorageT*>(data)[i] = narrow(value);
+    }
+  }
+  MARVIN_HOST_DEVICE void put(Index n, Index c, Index p, ComputeT value) const { put(strides(n, c, p), value); }
+};
+
+// The same for packed tensors, indexed by pack.
+struct PackIn {
+  const StorageT* data = nullptr;
+
+  MARVIN_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  MARVIN_HOST_DEVICE Pack operator[](Index pack) const { return load_pack(data, pack); }
+};
+
+struct PackOut {
+  StorageT* data = nullptr;
+  bool adds = false;
+
+  MARVIN_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  MARVIN_HOST_DEVICE void put(Index pack, Pack values) const {
+    if (adds) values += load_pack(data, pack);
+    store_pack(data, pack, values);
+  }
+};
+
+}  // namespace marvin
+
+// ==== device/launch.hpp ==============================================================================================
+// The three loops that run all arithmetic, on either processor: each cell, each row by a team, and column sums.
+
+namespace marvin {
+
+// The extent of a loop. Neighbouring columns should be neighbours in memory.
+struct Grid {
+  Index rows;
+  Index columns = 1;
+
+  Index count() const { return rows * columns; }
+};
+
+struct Cell {
+  Index row;
+  Index column;
+  Index index;  // row * columns + column
+
+  MARVIN_HOST_DEVICE operator Index() const { return index; }
+};
+
+// The threads that share one row: `for (Index c = team.member; c < columns; c += team.size)`. On the CPU, one.
+struct Team {
+  Index row;
+  int member = 0;
+  int size = 1;
+
+  // Every member must call these, and every member gets the result.
+  template <class T>
+  MARVIN_HOST_DEVICE T sum(T value) const {
+    for (int distance = size / 2; distance > 0; distance /= 2) value += from_partner(value, distance);
+    return value;
+  }
+
+  template <class T>
+  MARVIN_HOST_DEVICE T max(T value) const {
+    for (int distance = size / 2; distance > 0; distance /= 2) value = greater(value, from_partner(value, distance));
+    return value;
+  }
+
+  template <class T>
+  MARVIN_HOST_DEVICE T from_partner(T value, [[maybe_unused]] int distance) const {
+#ifdef __CUDA_ARCH__
+    const unsigned members = 0xffffffffU >> (32 - size) << (threadIdx.x % 32 - member);
+    return __shfl_xor_sync(members, value, distance);
+#else
+    return value;
+#endif
+  }
+};
+
+template <class Total>
+struct Summed {
+  Index column;
+  Total total;
+};
+
+inline constexpr int kBlockThreads = 256;
+inline constexpr Index kCellsPerThreadTask = 4096;
+
+// How column sums are shared out: a block takes `width` columns and every `chunks`-th band of rows.
+struct SumPlan {
+  Grid grid;
+  int width;
+  Index tiles;
+  Index chunks;
+
+  SumPlan(Grid extent, const Device& device) : grid(extent) {
+    constexpr Index kWidest = 16;
+    constexpr Index kFewestRowsPerThread = 4;
+    width = static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(lesser(grid.columns, kWidest))));
+    if (grid.columns % width != 0 && grid.columns > kWidest) width /= 2;
+    tiles = divide_up(grid.columns, width);
+    // On the CPU the count must not depend on the machine, or neither would the rounding.
+    const Index blocks = device.is_gpu() ? 4 * device.properties().multiProcessorCount : 32;
+    const Index most_useful = divide_up(grid.rows, kBlockThreads / width * kFewestRowsPerThread);
+    chunks = greater<Index>(1, lesser(most_useful, blocks / tiles));
+  }
+};
+
+#ifdef __CUDACC__
+
+// Lets the next kernel in a graph start up while this one runs. It waits here until its own inputs are complete.
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline Index thread_index() { return Index{blockIdx.x} * kBlockThreads + threadIdx.x; }
+
+template <class Kernel>
+__global__ void __launch_bounds__(kBlockThreads)
+    each_kernel(Index count, Divisor columns, const __grid_constant__ Kernel kernel) {
+  const Index index = thread_index();
+  const auto [row, column] = columns.divide(index);
+  await_inputs();
+  if (index < count) kernel(Cell{row, column, index});
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(kBlockThreads) team_kernel(Index rows, int shift, const __grid_constant__ Kernel kernel) {
+  const Team team{thread_index() >> shift, static_cast<int>(threadIdx.x) & ((1 << shift) - 1), 1 << shift};
+  await_inputs();
+  if (team.row < rows) kernel(team);
+}
+
+// Adds up the threads of a block that have the same column. The first `width` threads get the totals.
+template <class T, int kCount>
+__device__ void add_across_block(Lanes<T, kCount>& total, int width) {
+  constexpr int kWarps = kBlockThreads / 32;
+  __shared__ Lanes<T, kCount> of_warp[kWarps][16];
+  for (int distance = 16; distance >= width; distance /= 2) {
+    MARVIN_UNROLL
+    for (int i = 0; i < kCount; ++i) total[i] += __shfl_xor_sync(0xffffffffU, total[i], distance);
+  }
+  if (static_cast<int>(threadIdx.x % 32) < width) of_warp[threadIdx.x / 32][threadIdx.x % 32] = total;
+  __syncthreads();
+  if (static_cast<int>(threadIdx.x) >= width) return;
+  for (int warp = 1; warp < kWarps; ++warp) total += of_warp[warp][threadIdx.x];
+}
+
+// The block that ends last adds the others' partial sums in a fixed order, so the result is repeatable.
+template <class Term, class Finish, class Total>
+__global__ void __launch_bounds__(kBlockThreads)
+    sum_kernel(SumPlan plan, Total* partials, unsigned* arrivals, const __grid_constant__ Term term,
+               const __grid_constant__ Finish finish) {
+  const int depth = kBlockThreads / plan.width;
+  const int level = static_cast<int>(threadIdx.x) / plan.width;
+  const Index column = Index{blockIdx.x} * plan.width + threadIdx.x % plan.width;
+  const bool inside = column < plan.grid.columns;
+  await_inputs();
+
+  Total total{};
+#pragma unroll 2
+  for (Index row = Index{blockIdx.y} * depth + level; inside && row < plan.grid.rows; row += plan.chunks * depth) {
+    total += term(Cell{row, column, row * plan.grid.columns + column});
+  }
+  add_across_block(total, plan.width);
+
+  if (plan.chunks > 1) {
+    if (inside && level == 0) partials[blockIdx.y * plan.grid.columns + column] = total;
+    __threadfence();
+    __syncthreads();
+    const auto last = static_cast<unsigned>(plan.chunks - 1);
+    if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(&arrivals[blockIdx.x], last) == last)) return;
+    __threadfence();
+    total = {};
+#pragma unroll 4
+    for (Index chunk = level; inside && chunk < plan.chunks; chunk += depth) {
+      total += partials[chunk * plan.grid.columns + column];
+    }
+    add_across_block(total, plan.width);
+  }
+  if (inside && level == 0) finish(Summed<Total>{column, total});
+}
+
+inline unsigned blocks_for(Index threads) { return static_cast<unsigned>(divide_up(threads, kBlockThreads)); }
+inline void check_launch() { check(cudaGetLastError(), "launching a kernel"); }
+
+#endif
+
+// Calls kernel(Cell) for every cell.
+template <class Kernel>
+void launch_each([[maybe_unused]] const Queue& queue, Grid grid, const Kernel& kernel) {
+#ifdef __CUDACC__
+  if (queue.device->is_gpu()) {
+    each_kernel<<<blocks_for(grid.count()), kBlockThreads, 0, queue.stream>>>(grid.count(), grid.columns, kernel);
+    return check_launch();
+  }
+#endif
+  parallel_for(grid.count(), kCellsPerThreadTask, [&](Index begin, Index end) {
+    for (Cell cell{begin / grid.columns, begin % grid.columns, begin}; cell.index != end; ++cell.index) {
+      kernel(cell);
+      if (++cell.column == grid.columns) ++cell.row, cell.column = 0;
+    }
+  });
+}
+
+// Calls kernel(Team) for every row, with a team whose size suits the number of columns.
+template <class Kernel>
+void launch_teams([[maybe_unused]] const Queue& queue, Grid grid, const Kernel& kernel) {
+#ifdef __CUDACC__
+  if (queue.device->is_gpu()) {
+    constexpr Index kEnoughThreads = 1 << 17;
+    int shift = 0;
+    while (shift < 5 && (1 << shift) < grid.columns && (grid.rows << shift) < kEnoughThreads) ++shift;
+    team_kernel<<<blocks_for(grid.rows << shift), kBlockThreads, 0, queue.stream>>>(grid.rows, shift, kernel);
+    return check_launch();
+  }
+#endif
+  parallel_for(grid.rows, kCellsPerThreadTask / grid.columns, [&](Index begin, Index end) {
+    for (Index row = begin; row < end; ++row) kernel(Team{row});
+  });
+}
+
+// Adds term(Cell), which returns Lanes, down each column, then calls finish(Summed).
+// `partials` holds chunks * columns totals. `arrivals` holds a zero per tile, and is left so.
+template <class Term, class Finish, class Total>
+void launch_sums([[maybe_unused]] const Queue& queue, const SumPlan& plan, Total* partials,
+                 [[maybe_unused]] unsigned* arrivals, const Term& term, const Finish& finish) {
+#ifdef __CUDACC__
+  if (queue.device->is_gpu()) {
+    const dim3 blocks(static_cast<unsigned>(plan.tiles), static_cast<unsigned>(plan.chunks));
+    sum_kernel<<<blocks, kBlockThreads, 0, queue.stream>>>(plan, partials, arrivals, term, finish);
+    return check_launch();
+  }
+#endif
+  constexpr Index kRowsPerSubtotal = 256;  // Adding millions of terms to one float would lose the later ones.
+  const Index rows = plan.grid.rows;
+  const Index columns = plan.grid.columns;
+  const Index chunk_rows = divide_up(rows, plan.chunks);
+  parallel_for(plan.chunks * columns, kCellsPerThreadTask / chunk_rows, [&](Index begin, Index end) {
+    for (Index task = begin; task < end; ++task) {
+      const Index column = task % columns;
+      const Index stop = lesser(rows, (task / columns + 1) * chunk_rows);
+      partials[task] = {};
+      for (Index first = task / columns * chunk_rows; first < stop; first += kRowsPerSubtotal) {
+        Total subtotal{};
+        for (Index row = first; row < lesser(stop, first + kRowsPerSubtotal); ++row) {
+          subtotal += term(Cell{row, column, row * columns + column});
+        }
+        partials[task] += subtotal;
+      }
+    }
+  });
+  for (Index column = 0; column < columns; ++column) {
+    for (Index chunk = 1; chunk < plan.chunks; ++chunk) partials[column] += partials[chunk * columns + column];
+    finish(Summed<Total>{column, partials[column]});
+  }
+}
+
+}  // namespace marvin
+
+// ==== graph/value.hpp ================================================================================================
+// A tensor of a running net: its shape, its layout in memory, and what the planner knows of it.
+
+namespace marvin {
+
+struct Layer;
+struct Parameter;
+struct Source;
+
+enum class Layout : std::uint8_t {
+  Dense,   // Channel-first, as in files.
+  Packed,  // Channels-last StorageT, the channels padded with zeros to whole packs.
+  Any,     // Only as a layer's wish.
+};
+
+struct Format {
+  Shape shape;
+  Element element = kStorage;
+  Layout layout = Layout::Dense;
+  Index pitch = 0;        // Packed: the channels with their padding.
+  Index spare_items = 0;  // Zero filters that pad the output channels of a convolution.
+
+  static Format dense(Shape shape, Element element = kStorage) { return {std::move(shape), element}; }
+  static Format packed(const Shape& shape, Element element = kStorage) {
+    return {shape, element, Layout::Packed, round_up(shape.channels(), kLanes)};
+  }
+  // Room for `count` of any plain type, for a kernel to take as a pointer.
+  template <class T>
+  static Format array(Index count) {
+    return dense({count, sizeof(T)}, Element::UInt8);
+  }
+
+  bool is_packed() const { return layout == Layout::Packed; }
+  Index stored_channels() const { return is_packed() ? pitch : shape.channels(); }
+  Index stored_item_size() const { return stored_channels() * shape.positions(); }
+  Index stored_count() const { return (shape.items() + spare_items) * stored_item_size(); }
+  Index bytes() const { return stored_count() * about(element).size; }
+
+  Strides strides() const {
+    return is_packed() ? Strides{stored_item_size(), 1, pitch} : Strides{stored_item_size(), shape.positions(), 1};
+  }
+
+  // Of a packed tensor: a row per position, a column per pack.
+  Grid packs() const { return {shape.items() * shape.positions(), pitch / kLanes}; }
+};
+
+// The cells of the net's input that one position of a response depends on, per spatial axis.
+struct Field {
+  double size = 1;
+  double gap = 1;
+  double offset = 0;
+};
+
+struct Value : Format {
+  std::string name;
+
+  // Its place in the graph.
+  Layer* producer = nullptr;
+  std::vector<Layer*> consumers{};
+  Parameter* parameter = nullptr;
+  const Source* source = nullptr;  // The data layer whose items its rows stand for.
+  std::vector<Field> field{};      // Empty where no such extent exists.
+  bool constant = false;           // It changes only when weights are loaded.
+  bool rectified = false;          // It ends in a fused ReLU, whose gradient its consumers may apply.
+
+  bool needs_gradient = false;
+  Value* gradient = nullptr;
+
+  // Of a gradient, while backward steps are made.
+  bool is_gradient = false;
+  bool begun = false;  // Further writers add to it.
+  bool gated = false;  // It is already zero wherever the rectified value is.
+
+  // Its memory is part of another value, or its own if it is lasting, or else part of the arena.
+  Value* base = nullptr;
+  Index offset = 0;
+  bool lasting = false;
+  std::function<void(const Device&, Value&)> initialise{};  // Otherwise it starts as zeros.
+  Memory memory{};
+  char* start = nullptr;
+
+  Value(Format format = {}, std::string label = "") : Format(std::move(format)), name(std::move(label)) {}
+
+  void set(const Format& format) { static_cast<Format&>(*this) = format; }
+  Value& root() { return base ? base->root() : *this; }
+  char* address() const { return base ? base->address() + offset : start; }
+
+  template <class T>
+  T* data() const {
+    return reinterpret_cast<T*>(address());
+  }
+
+  In in() const { return {address(), strides(), element != kStorage}; }
+  Out out() const { return {address(), strides(), element != kStorage}; }
+
+  void allocate(const Device& device) {
+    if (!lasting || start) return;
+    memory = device.allocate(bytes());
+    start = memory.get();
+    if (initialise) std::exchange(initialise, nullptr)(device, *this);
+  }
+};
+
+// For small values that the host reads or sets whole.
+template <class T>
+T fetch(const Device& device, const Value& value) {
+  T content;
+  device.copy(&content, value.address(), sizeof content);
+  return content;
+}
+
+template <class T>
+void send(const Device& device, const Value& value, const T& content) {
+  device.copy(value.address(), &content, sizeof content);
+}
+
+}  // namespace marvin
+
+// ==== graph/layer.hpp ================================================================================================
+// What a layer owes the framework, and the registry of layer types.
+
+namespace marvin {
+
+class Graph;
+class Steps;
+struct LayerEntry;
+
+// A layer of a net file that has several outputs becomes one of these per output. They share their parameters.
+struct Layer {
+  const LayerEntry* entry = nullptr;
+  int share = 0;           // Which of the entry's outputs this is for.
+  std::vector<Value*> in;  // The inputs, then the parameters. An optional one that is absent is null.
+  std::vector<Value*> out;
+
+  virtual ~Layer() = default;
+
+  virtual void describe(Attributes& /*attributes*/) {}
+
+  // The layout that input `i` is converted to before connect().
+  virtual Layout wants(std::size_t /*i*/) const { return Layout::Dense; }
+
+  // Checks the inputs, declares parameters, and sets each output's format. An output starts as a copy of in[0]'s.
+  virtual void connect(Graph& /*graph*/) {}
+
+  // Neither computes anything: they list the steps that every batch will run.
+  virtual void forward(Steps& steps) = 0;
+  virtual void backward(Steps& /*steps*/) {}
+
+  // Responses that it reads as the previous batch left them, which must therefore be kept.
+  virtual Names feedback() const { return {}; }
+
+  // True if all that it does with its input is to store it as StorageT.
+  virtual bool narrows_input() const { return false; }
+
+  // True if, in testing, it needs to run only after weights are loaded.
+  virtual bool rearranges_weights() const { return false; }
+
+  // Multiplications and additions in forward, where they are worth counting.
+  virtual double flops() const { return 0; }
+};
+
+struct LayerType {
+  static constexpr int kAny = 1 << 20;
+
+  enum class Outputs : std::uint8_t {
+    Each,  // The inputs are shared out evenly, and each share gives one output.
+    None,
+    Many,  // One instance sees all inputs and all outputs.
+  };
+
+  const char* doc = "";
+  int min_inputs = 1;
+  int max_inputs = 1;
+  Outputs outputs = Outputs::Each;
+  Phase phase = TrainingTesting;
+  std::unique_ptr<Layer> (*make)() = nullptr;
+};
+
+inline std::map<std::string, LayerType>& layer_types() {
+  static auto* const types = new std::map<std::string, LayerType>;  // Outlives global nets.
+  return *types;
+}
+
+// `inline const Register<Scale> kScale{"Scale", {.doc = "..."}};` lets net files say "type": "Scale".
+template <class L>
+struct Register {
+  Register(const char* name, LayerType type) noexcept {
+    type.make = []() -> std::unique_ptr<Layer> { return std::make_unique<L>(); };
+    layer_types()[name] = type;
+  }
+};
+
+// One object of the "layers" list.
+struct LayerEntry {
+  const Json* json = nullptr;
+  const LayerType* type = nullptr;
+  std::string type_name;
+  std::string name;
+  Names in;
+  Names out;
+  Phase phase = TrainingTesting;
+  bool train_me = true;
+  int index = 0;
+
+  std::string owner() const { return text(type_name, " layer ", quote(name)); }
+  std::string place() const { return json->place() + ": " + owner(); }
+  bool runs_in(Phase current) const { return phase == current || phase == TrainingTesting; }
+  bool is_data() const { return type->max_inputs == 0 && type->outputs == LayerType::Outputs::Many; }
+
+  void describe(Attributes& attributes) {
+    attributes.add("type", type_name, {.doc = "One of the types below.", .required = "\"Convolution\""});
+    attributes.add("name", name, {.doc = "Starts the names of its parameters.", .required = "\"conv1\""});
+    attributes.add("in", in, {.doc = "The responses that it reads."});
+    attributes.add("out", out, {.doc = "The responses that it writes. One may be an input too."});
+    attributes.choose("phase", phase, {"Training", "Testing", "TrainingTesting"}, {.doc = "When it runs."});
+    attributes.add("train_me", train_me, {.doc = "False freezes its parameters."});
+  }
+
+  std::unique_ptr<Layer> instantiate(Attributes& attributes) const {
+    std::unique_ptr<Layer> layer = type->make();
+    layer->entry = this;
+    layer->describe(attributes);
+    return layer;
+  }
+
+  std::unique_ptr<Layer> instantiate() const {
+    Attributes attributes(json, owner());
+    return instantiate(attributes);
+  }
+};
+
+}  // namespace marvin
+
+// ==== net/settings.hpp ===============================================================================================
+// The "train" and "test" blocks of a net file, and the settings that every parameter has.
+
+namespace marvin {
+
+// The learning rate as a function of the iteration. Plain data: it is evaluated on the device.
+struct Schedule {
+  enum class Policy : std::uint8_t { Fixed, Step, Exp, Inv, Poly, Sigmoid, Multistep, Cosine };
+
+  Policy policy = Policy::Inv;
+  double base = 0.01;
+  double gamma = 0.0001;
+  double power = 0.75;
+  Index step_size = 100000;
+  Index warmup = 0;
+  Index max_iter = 10000;
+
+  // `milestones` are the values of "stepvalue".
+  MARVIN_HOST_DEVICE double rate(Index iteration, const Index* milestones, Index milestone_count) const {
+    Index passed = 0;
+    for (Index i = 0; i < milestone_count; ++i) passed += milestones[i] <= iteration;
+    const double ramp = iteration < warmup ? static_cast<double>(iteration + 1) / static_cast<double>(warmup) : 1;
+    return base * ramp * decay(iteration, passed);
+  }
+
+  MARVIN_HOST_DEVICE double decay(Index iteration, Index milestones_passed) const {
+    constexpr double kPi = 3.141592653589793;
+    const auto i = static_cast<double>(iteration);
+    const auto period = static_cast<double>(step_size);
+    const double done = i / static_cast<double>(max_iter);
+    switch (policy) {
+      case Policy::Step: return std::pow(gamma, std::floor(i / period));
+      case Policy::Exp: return std::pow(gamma, i);
+      case Policy::Inv: return std::pow(1 + gamma * i, -power);
+      case Policy::Poly: return std::pow(1 - done, power);
+      case Policy::Sigmoid: return 1 / (1 + std::exp(-gamma * (i - period)));
+      case Policy::Multistep: return std::pow(gamma, static_cast<double>(milestones_passed));
+      case Policy::Cosine: return (1 + std::cos(kPi * done)) / 2;
+      default: return 1;
+    }
+  }
+};
+
+struct Optimizer {
+  enum class Kind : std::uint8_t { SGD, NAG, AdaGrad, RMSprop, AdaDelta, Adam, AdamW };
+  enum class Regularizer : std::uint8_t { L2, L1 };
+
+  Kind kind = Kind::SGD;
+  Regularizer regularizer = Regularizer::L2;
+  double momentum = 0.9;
+  double momentum2 = 0.999;
+  double delta = 1e-8;
+  double rms_decay = 0.98;
+  double weight_decay = 0.0005;
+  double clip = 0;
+
+  MARVIN_HOST_DEVICE bool is_adam() const { return kind == Kind::Adam || kind == Kind::AdamW; }
+  bool has_second_state() const { return is_adam() || kind == Kind::AdaGrad || kind == Kind::AdaDelta; }
+};
+
+// What both blocks have.
+struct RunSettings {
+  std::vector<int> gpus{0};
+  Index seed = -1;
+  Index display_iter = 1;
+  bool debug_mode = false;
+
+  void describe(Attributes& attributes) {
+    attributes.add("GPU", gpus, {.doc = "The GPUs to use. Testing takes the first.", .min = 0});
+    attributes.add("seed", seed, {.doc = "Fixes every random draw; -1 draws a seed and prints it.", .min = -1});
+    attributes.add("display_iter", display_iter, {.doc = "Iterations between progress lines; 0 for none."});
+    attributes.add("debug_mode", debug_mode, {.doc = "Prints the time of each step and the size of its numbers."});
+  }
+};
+
+struct TrainSettings : RunSettings {
+  std::string path;
+  Optimizer optimizer;
+  Schedule schedule;
+  std::vector<Index> milestones;
+  Index train_iter = 1;
+  Index snapshot_iter = 5000;
+  Index test_iter = 100;
+  Index test_interval = 500;
+
+  TrainSettings() { display_iter = 100; }
+
+  void describe(Attributes& attributes) {
+    attributes.add("path", path, {.doc = "The start of every output's name.", .required = "\"runs/net\""});
+    attributes.choose("solver", optimizer.kind, {"SGD", "NAG", "AdaGrad", "RMSprop", "AdaDelta", "Adam", "AdamW"},
+                      {.doc = "The update rule. AdamW applies the decay outside the moments."});
+    attributes.choose("regularizer", optimizer.regularizer, {"L2", "L1"}, {.doc = "The form of weight decay."});
+    attributes.add("momentum", optimizer.momentum,
+                   {.doc = "Also AdaDelta's decay and Adam's first beta.", .min = 0, .max = 1});
+    attributes.add("momentum2", optimizer.momentum2, {.doc = "Adam's second beta.", .min = 0, .max = 1});
+    attributes.add("delta", optimizer.delta, {.doc = "Epsilon of the adaptive solvers.", .min = 1e-30});
+    attributes.add("rms_decay", optimizer.rms_decay, {.doc = "RMSprop's decay.", .min = 0, .max = 1});
+    attributes.add("weight_decay", optimizer.weight_decay, {.doc = "The factor of the regularizer.", .min = 0});
+    attributes.add("clip_gradients", optimizer.clip,
+                   {.doc = "Scales all gradients down to this L2 norm at most; 0 for no limit.", .min = 0});
+    attributes.add("base_lr", schedule.base, {.doc = "The learning rate that the policy starts from.", .min = 0});
+    attributes.choose("lr_policy", schedule.policy,
+                      {"LR_fixed", "LR_step", "LR_exp", "LR_inv", "LR_poly", "LR_sigmoid", "LR_multistep", "LR_cosine"},
+                      {.doc = "How the rate changes."});
+    attributes.add("lr_gamma", schedule.gamma, {.doc = "For LR_step, LR_exp, LR_inv, LR_sigmoid and LR_multistep."});
+    attributes.add("lr_power", schedule.power, {.doc = "For LR_inv and LR_poly."});
+    attributes.add("lr_stepsize", schedule.step_size, {.doc = "For LR_step and LR_sigmoid.", .min = 1});
+    attributes.add("stepvalue", milestones, {.doc = "The iterations at which LR_multistep steps.", .min = 0});
+    attributes.add("warmup_iter", schedule.warmup, {.doc = "Iterations over which the rate rises linearly.", .min = 0});
+    attributes.add("max_iter", schedule.max_iter, {.doc = "The number of updates.", .min = 0});
+    attributes.add("train_iter", train_iter, {.doc = "Batches whose gradients are summed for one update.", .min = 1});
+    attributes.add("snapshot_iter", snapshot_iter, {.doc = "Iterations between snapshots; 0 for none.", .min = 0});
+    attributes.add("test_iter", test_iter, {.doc = "Batches in each test during training; 0 for no tests."});
+    attributes.add("test_interval", test_interval, {.doc = "Iterations between those tests; 0 for none.", .min = 0});
+    RunSettings::describe(attributes);
+    attributes.ignore({"GPU_solver", "snapshot_prefix"});
+  }
+};
+
+struct ParameterSettings {
+  enum class Filler : std::uint8_t { Xavier, Gaussian, Constant, Uniform, Kaiming };
+
+  Filler filler = Filler::Xavier;
+  double filler_param = 0;
+  double lr_mult = 1;
+  double decay_mult = 1;
+
+  void describe(Attributes& attributes, const std::string& prefix) {
+    attributes.choose(prefix + "_filler", filler, {"Xavier", "Gaussian", "Constant", "Uniform", "Kaiming"},
+                      {.doc = "How it starts."});
+    attributes.add(prefix + "_filler_param", filler_param,
+                   {.doc = "Gaussian's deviation, Constant's value or Uniform's bound."});
+    attributes.add(prefix + "_lr_mult", lr_mult, {.doc = "Multiplies the learning rate.", .min = 0});
+    attributes.add(prefix + "_decay_mult", decay_mult, {.doc = "Multiplies the weight decay.", .min = 0});
+  }
+};
+
+}  // namespace marvin
+
+// ==== net/net_file.hpp ===============================================================================================
+// A net file, read and checked as far as that is possible without its data.
+
+namespace marvin {
+
+class NetFile {
+ public:
+  static constexpr Index kMaxBytes = 64 << 20;
+  static constexpr Index kMaxLayers = 100'000;
+
+  NetFile(const std::string& path, const Options& options) : NetFile(path, MappedFile(path).bytes(), options) {}
+
+  NetFile(std::string path, std::string_view content, const Options& options)
+      : path_(std::move(path)), console_(options.console) {
+    if (std::ssize(content) > kMaxBytes) fail(quote(path_), " is larger than a net file's limit of ", bytes_text(kMaxBytes));
+    root_ = JsonParser(content, printable(path_)).parse();
+    const Json* list = root_.find("layers");
+    if (!list || list->kind != Json::Kind::List || list->items.empty()) {
+      fail((list ? *list : root_).place(), ": a net file is an object with a list of \"layers\"");
+    }
+    if (std::ssize(list->items) > kMaxLayers) fail(list->place(), ": more layers than the limit of ", kMaxLayers);
+    for (const char* name : {"train", "test"}) ensure_block(name);
+    for (const std::string& assignment : options.overrides) override(assignment);
+
+    Attributes top(&root_, "the net file");
+    top.ignore({"train", "test", "layers", "name", "comment"});
+    warn(top);
+    for (const Json& json : root_.find("layers")->items) layers_.push_back(read_layer(json));
+  }
+
+  // The entries point into the parsed text.
+  NetFile(const NetFile&) = delete;
+  NetFile& operator=(const NetFile&) = delete;
+
+  const std::string& path() const { return path_; }
+  const std::vector<LayerEntry>& layers() const { return layers_; }
+  bool has_output_path() const { return root_.find("train")->find("path") != nullptr; }
+
+  // A block is read only by the commands that use it.
+  template <class Settings>
+  Settings block(const char* name) const {
+    Settings settings;
+    Attributes attributes(root_.find(name), text("the ", quote(name), " block"));
+    settings.describe(attributes);
+    warn(attributes);
+    return settings;
+  }
+
+  // An input's name is relative to the working directory or, when it is not there, to the net file.
+  std::string locate(const std::string& name) const {
+    const std::string beside = std::filesystem::path(folder_of(path_)) / name;
+    return !name.empty() && !file_exists(name) && file_exists(beside) ? beside : name;
+  }
+
+  // Every text in the layers that names an existing file, whether or not this command reads it.
+  Names files_named() const {
+    Names files{path_};
+    const auto consider = [&](const Json& value) {
+      if (value.kind == Json::Kind::String) files.push_back(locate(value.content));
+    };
+    for (const LayerEntry& layer : layers_) {
+      for (const Json& member : layer.json->items) {
+        if (!member.key.starts_with("file") && member.key != "map2char") continue;
+        consider(member);
+        for (const Json& item : member.items) consider(item);
+      }
+    }
+    return files;
+  }
+
+ private:
+  void warn(const Attributes& attributes) const {
+    for (const std::string& line : attributes.warnings()) console_->notice(line);
+  }
+
+  void ensure_block(const char* name) {
+    if (!root_.find(name)) root_.items.push_back({Json::Kind::Object, name, "", {}, root_.source, root_.line, root_.column});
+    const Json& block = *root_.find(name);
+    if (block.kind != Json::Kind::Object) fail(block.place(), ": ", quote(name), " must be an object, not ", block.described());
+  }
+
+  // "owner.key=value", where the owner is a block or every layer of that name.
+  void override(const std::string& assignment) {
+    const std::string place = "--set " + printable(assignment);
+    const std::size_t equals = assignment.find('=');
+    const std::size_t dot = assignment.rfind('.', equals);
+    if (equals == std::string::npos || dot == std::string::npos) fail(place, ": expected LAYER.KEY=VALUE or train.KEY=VALUE");
+    const std::string owner = assignment.substr(0, dot);
+    Json value = override_value(assignment.substr(equals + 1), place);
+    value.key = assignment.substr(dot + 1, equals - dot - 1);
+
+    if (owner == "train" || owner == "test") return root_.find(owner)->items.push_back(value);
+    Names owners{"train", "test"};
+    for (Json& layer : root_.find("layers")->items) {
+      const Json* name = layer.find("name");
+      if (name && owners.emplace_back(name->content) == owner) layer.items.push_back(value);
+    }
+    if (!contains(owners, owner)) fail(place, ": no layer is named ", quote(owner), nearest_hint(owner, owners));
+  }
+
+  // Attributes read numbers and booleans from text too, so a bare value needs no parsing.
+  static Json override_value(const std::string& written, const std::string& place) {
+    if (written.starts_with('[') || written.starts_with('"')) return JsonParser(written, place).parse();
+    const auto source = std::make_shared<const std::string>(place);
+    if (written.find(',') == std::string::npos) return {Json::Kind::String, "", written, {}, source};
+    Json list{Json::Kind::List, "", "", {}, source};
+    for (const std::string& piece : split(written)) list.items.push_back({Json::Kind::String, "", piece, {}, source});
+    return list;
+  }
+
+  static const std::pair<const std::string, LayerType>& type_of(const Json& layer) {
+    if (layer.kind != Json::Kind::Object) fail(layer.place(), ": a layer must be an object, not ", layer.described());
+    const Json* type = layer.find("type");
+    if (!type) fail(layer.place(), ": this layer has no \"type\"");
+    Names known;
+    for (const auto& entry : layer_types()) {
+      if (same_letters(known.emplace_back(entry.first), type->content)) return entry;
+    }
+    fail(type->place(), ": unknown layer type ", type->described(), ". The known types are ", join(known));
+  }
+
+  LayerEntry read_layer(const Json& json) const {
+    const auto& [type_name, type] = type_of(json);
+    const Json* name = json.find("name");
+    LayerEntry entry{&json, &type, type_name, name ? name->content : "", {}, {}, type.phase};
+    entry.index = static_cast<int>(layers_.size());
+    Attributes attributes(&json, entry.owner());
+    entry.describe(attributes);
+    entry.type_name = type_name;
+    entry.instantiate(attributes);
+    warn(attributes);
+    at_place(entry.place(), [&] { check_wiring(entry); });
+    return entry;
+  }
+
+  static void check_wiring(const LayerEntry& entry) {
+    const LayerType& type = *entry.type;
+    const bool wants_outputs = type.outputs != LayerType::Outputs::None;
+    if (wants_outputs == entry.out.empty()) fail(wants_outputs ? "it needs an \"out\"" : "it takes no \"out\"");
+    const Index shares = type.outputs == LayerType::Outputs::Each ? std::ssize(entry.out) : 1;
+    const Index inputs = std::ssize(entry.in);
+    if (inputs % shares == 0 && inputs >= type.min_inputs * shares && inputs <= type.max_inputs * shares) return;
+    const std::string range = type.max_inputs == type.min_inputs    ? ""
+                              : type.max_inputs == LayerType::kAny ? " or more"
+                                                                   : text(" to ", type.max_inputs);
+    fail("it takes ", type.min_inputs, range, " input(s)", type.outputs == LayerType::Outputs::Each ? " per output" : "",
+         ", but \"in\" has ", inputs, " and \"out\" has ", entry.out.size());
+  }
+
+  std::string path_;
+  std::shared_ptr<Console> console_;
+  Json root_;
+  std::vector<LayerEntry> layers_;
+};
+
+}  // namespace marvin
+
+// ==== graph/fault.hpp ================================================================================================
+// How a kernel reports bad data, such as a label out of range, without the host waiting for it.
+
+namespace marvin {
+
+// The first fault since the host last looked.
+struct FaultRecord {
+  int id;  // 0 for none.
+  double value;
+};
+
+// As a kernel's parameter, this is given as a message, in which {} stands for the value reported.
+struct Fault {
+  FaultRecord* data = nullptr;
+  int id = 0;
+
+  MARVIN_HOST_DEVICE void report(double value) const {
+#ifdef __CUDA_ARCH__
+    if (atomicCAS(&data->id, 0, id) == 0) data->value = value;
+#else
+    if (__sync_bool_compare_and_swap(&data->id, 0, id)) data->value = value;
+#endif
+  }
+};
+
+}  // namespace marvin
+
+// ==== base/random.hpp ================================================================================================
+// Random numbers without state: each is a function of a seed and a position.
+// So the CPU and the GPU draw the same ones, and a counter is all that a resumed run needs.
+
+namespace marvin {
+
+struct Random {
+  std::uint64_t key = 0;
+
+  // An independent stream, such as one layer's or one batch's.
+  MARVIN_HOST_DEVICE Random fork(Index branch) const { return {bits(branch) ^ 0x5851f42d4c957f2dULL}; }
+
+  // SplitMix64 (Steele, Lea and Flood, 2014).
+  MARVIN_HOST_DEVICE std::uint64_t bits(Index position) const {
+    std::uint64_t z = key + (static_cast<std::uint64_t>(position) + 1) * 0x9e3779b97f4a7c15ULL;
+    z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ULL;
+    z = (z ^ (z >> 27)) * 0x94d049bb133111ebULL;
+    return z ^ (z >> 31);
+  }
+
+  // In [0, 1).
+  MARVIN_HOST_DEVICE double uniform(Index position) const { return static_cast<double>(bits(position) >> 11) * 0x1p-53; }
+
+  MARVIN_HOST_DEVICE Index below(Index limit, Index position) const {
+    return static_cast<Index>(uniform(position) * static_cast<double>(limit));
+  }
+
+  MARVIN_HOST_DEVICE double normal(Index position) const {
+    constexpr double kTurn = 6.283185307179586;
+    return std::sqrt(-2 * std::log(1 - uniform(2 * position))) * std::cos(kTurn * uniform(2 * position + 1));
+  }
+
+  // Where a shuffle of 0..count-1 sends `position`. A Feistel network permutes the next power of four, and is
+  // applied until it lands in range.
+  MARVIN_HOST_DEVICE Index shuffled(Index position, Index count) const {
+    constexpr int kRounds = 6;
+    int half_bits = 2;
+    while ((Index{1} << (2 * half_bits)) < count) ++half_bits;
+    const Index mask = (Index{1} << half_bits) - 1;
+    do {
+      Index left = position >> half_bits;
+      Index right = position & mask;
+      for (int round = 0; round < kRounds; ++round) {
+        const Index mixed = left ^ static_cast<Index>(bits(right * kRounds + round) & mask);
+        left = right;
+        right = mixed;
+      }
+      position = left << half_bits | right;
+    } while (position >= count);
+    return position;
+  }
+};
+
+}  // namespace marvin
+
+// ==== graph/transfer.hpp =============================================================================================
+// Moving whole tensors between files' dense records and the device's layouts.
+
+namespace marvin {
+
+// Turns the position of a number in a dense tensor into its offset in a value.
+struct DenseOrder {
+  Divisor channels;
+  Strides strides;
+
+  explicit DenseOrder(const Format& format) : channels(format.shape.channels()), strides(format.strides()) {}
+  static Grid grid(const Shape& shape) { return {shape.items() * shape.channels(), shape.positions()}; }
+
+  MARVIN_HOST_DEVICE Index operator()(Cell cell) const {
+    const auto [item, channel] = channels.divide(cell.row);
+    return strides(item, channel, cell.column);
+  }
+};
+
+struct UploadKernel {
+  Element element;
+  const void* record;
+  DenseOrder order;
+  Out target;
+
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const { target.put(order(cell), load_as<ComputeT>(element, record, cell)); }
+};
+
+struct DownloadKernel {
+  In source;
+  DenseOrder order;
+  ComputeT* record;
+
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const { record[cell] = source[order(cell)]; }
+};
+
+// The record has as many elements as the value, of any type and shape.
+inline void upload(const Device& device, const Record& record, const Value& value) {
+  Memory staged;
+  if (device.is_gpu()) {
+    staged = device.allocate(record.bytes());
+    device.copy_later(staged.get(), record.data, record.bytes());
+  }
+  const void* source = staged ? staged.get() : record.data;
+  launch_each({&device}, DenseOrder::grid(value.shape), UploadKernel{record.element, source, DenseOrder(value), value.out()});
+  device.wait();
+}
+
+// Gives ComputeT numbers.
+inline Record download(const Device& device, const Value& value) {
+  Record record{value.name, kCompute, value.shape};
+  const Memory staged = device.allocate(record.bytes());
+  launch_each({&device}, DenseOrder::grid(value.shape),
+              DownloadKernel{value.in(), DenseOrder(value), reinterpret_cast<ComputeT*>(staged.get())});
+  device.copy(record.allocate(), staged.get(), record.bytes());
+  return record;
+}
+
+}  // namespace marvin
+
+// ==== graph/parameter.hpp ============================================================================================
+// A tensor that a weight file holds, and the fillers that start it.
+
+namespace marvin {
+
+struct ParameterSpec {
+  std::string suffix;  // The record is named "<layer>.<suffix>".
+  Format format;       // As the layer's kernels read it: StorageT, or ComputeT.
+  ParameterSettings settings{};
+  Shape file_shape{};        // Where it is not the format's.
+  bool statistic = false;    // A running average. Its "gradient" is the batch's value. Files may lack it.
+  bool bare_name = false;    // The original names the record by the suffix alone.
+};
+
+struct FillKernel {
+  using Filler = ParameterSettings::Filler;
+
+  ParameterSettings settings;
+  double fan_in;
+  Random random;
+  DenseOrder order;
+  Out target;
+
+  MARVIN_HOST_DEVICE double draw(Index i) const {
+    switch (settings.filler) {
+      case Filler::Xavier: return std::sqrt(3 / fan_in) * (2 * random.uniform(i) - 1);
+      case Filler::Uniform: return settings.filler_param * (2 * random.uniform(i) - 1);
+      case Filler::Gaussian: return settings.filler_param * random.normal(i);
+      case Filler::Kaiming: return std::sqrt(2 / fan_in) * random.normal(i);
+      default: return settings.filler_param;
+    }
+  }
+
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const { target.put(order(cell), static_cast<ComputeT>(draw(cell))); }
+};
+
+struct NarrowKernel {
+  const ComputeT* master;
+  StorageT* copy;
+
+  MARVIN_HOST_DEVICE void operator()(Index pack) const { store_pack(copy, pack, load_pack(master, pack)); }
+};
+
+struct Parameter : ParameterSpec {
+  const LayerEntry* layer;
+  std::string name;
+  Value master;  // ComputeT.
+  Value copy;    // StorageT in the same layout, where kernels read that.
+  bool loaded = false;
+  bool trained = false;
+
+  Parameter(const LayerEntry& entry, const ParameterSpec& spec)
+      : ParameterSpec(spec), layer(&entry), name(entry.name + "." + suffix), master(format, name), copy(format, name) {
+    if (file_shape.empty()) file_shape = format.shape;
+    master.element = kCompute;
+    master.lasting = true;
+    copy.lasting = format.element != kCompute;
+  }
+
+  Value& used() { return copy.lasting ? copy : master; }
+  Index packs() const { return divide_up(master.stored_count(), kLanes); }
+
+  // A statistic that was neither loaded nor measured says nothing about the data.
+  bool is_meaningful() const { return !statistic || loaded || trained; }
+
+  void fill(const Device& device, Random random) const {
+    const FillKernel kernel{settings, static_cast<double>(file_shape.item_size()), random, DenseOrder(master), master.out()};
+    launch_each({&device}, DenseOrder::grid(master.shape), kernel);
+    refresh_copy(device);
+  }
+
+  void load(const Device& device, const Record& record) {
+    upload(device, record, master);
+    refresh_copy(device);
+    loaded = true;
+  }
+
+  void refresh_copy(const Device& device) const {
+    if (copy.lasting) launch_each({&device}, {packs()}, NarrowKernel{master.data<ComputeT>(), copy.data<StorageT>()});
+  }
+};
+
+}  // namespace marvin
+
+// ==== graph/model.hpp ================================================================================================
+// All that outlives one plan of a net: the file, the device, the parameters, and the layers' state.
+
+namespace marvin {
+
+class Model {
+ public:
+  const Options options;
+  const NetFile file;
+  Device device;
+  std::uint64_t seed = 0;
+  std::map<std::pair<int, int>, Parameter> parameters;  // By layer, then in the order declared.
+  Index weights_version = 0;
+  Index data_budget = 0;  // The bytes of data sets that may stay on the GPU.
+  bool partial = false;  // Layers were left out, so a weight file may well match none of the rest.
+
+  Model(const std::string& path, Options chosen) : options(std::move(chosen)), file(path, options) {
+    // The host uses these even where no step does.
+    faults();
+    for (const Phase phase : {Training, Testing}) clock(phase);
+  }
+
+  Console& console() const { return *options.console; }
+
+  void notice_once(const std::string& line) {
+    if (noticed_.insert(line).second) console().notice(line);
+  }
+
+  // The first use of CUDA, so that a global net does not make it before main.
+  void start(const RunSettings& settings) {
+    const bool no_gpu = options.devices.empty() && gpu_count() == 0;
+    if (no_gpu) notice_once("No NVIDIA GPU found: running on the CPU.");
+    const std::vector<int>& ids = options.devices.empty() ? settings.gpus : options.devices;
+    device = Device(no_gpu ? Device::kCpu : ids.empty() ? 0 : ids.front());
+    data_budget = device.free_bytes() / 4;
+    seed = options.seed.value_or(settings.seed >= 0 ? settings.seed : std::random_device()());
+  }
+
+  // Each layer draws from its own stream, and each of its uses from a fork of that.
+  Random random(const LayerEntry& layer, std::string_view use) const {
+    Random stream = Random{seed}.fork(layer.index);
+    for (const char letter : use) stream = stream.fork(letter);
+    return stream;
+  }
+
+  Parameter& declare(const LayerEntry& layer, const ParameterSpec& spec) {
+    int position = 0;
+    for (auto known = parameters.find({layer.index, 0}); known != parameters.end() && known->second.layer == &layer; ++known) {
+      ++position;
+      Parameter& parameter = known->second;
+      if (parameter.suffix != spec.suffix) continue;
+      if (parameter.format.shape == spec.format.shape) return parameter;
+      fail("its inputs share one ", quote(spec.suffix), ", but one needs ", parameter.format.shape, " and another ",
+           spec.format.shape);
+    }
+    spec.format.shape.check_limits();
+    return parameters.try_emplace({layer.index, position}, layer, spec).first->second;
+  }
+
+  // A lasting value that every plan finds again under `key`. Snapshots hold those whose key starts with "state/".
+  Value* shared(const std::string& key, const Format& format) {
+    Value& value = shared_.try_emplace(key, format, key).first->second;
+    value.lasting = true;
+    return &value;
+  }
+  std::map<std::string, Value>& shared_values() { return shared_; }
+
+  // How many batches a phase has run. All data positions and random draws follow from it.
+  Value* clock(Phase phase) { return shared(text("clock/", +phase), Format::array<Index>(1)); }
+  Index batches(Phase phase) const { return batches_[phase]; }
+  void count_batches(Phase phase, Index count) { batches_[phase] += count; }
+  void set_batches(Phase phase, Index count) { send(device, *clock(phase), batches_[phase] = count); }
+
+  Value* loss_scale() { return shared("state/loss_scale", Format::dense({1}, kCompute)); }
+
+  Value* faults() { return shared("faults", Format::array<FaultRecord>(1)); }
+
+  int fault_id(const std::string& message) {
+    return fault_ids_.try_emplace(message, static_cast<int>(fault_ids_.size()) + 1).first->second;
+  }
+
+  void throw_if(const FaultRecord& fault) {
+    for (const auto& [message, id] : fault_ids_) {
+      if (id != fault.id) continue;
+      device.zero(faults()->address(), sizeof fault);
+      const std::size_t gap = message.rfind("{}");
+      fail(message.substr(0, gap), exact_text(fault.value), message.substr(gap + 2));
+    }
+  }
+
+  // Waits for the device.
+  void check_faults() { throw_if(fetch<FaultRecord>(device, *faults())); }
+
+  // Gives memory to whatever has been declared since the last call.
+  void allocate() {
+    for (Value* value : lasting_values()) value->allocate(device);
+  }
+
+  // Enough for filling and loading weights. Returns the bytes of the parameters.
+  Index allocate_parameters() {
+    Index bytes = 0;
+    for (auto& [key, parameter] : parameters) {
+      for (Value* value : {&parameter.master, &parameter.copy}) {
+        value->allocate(device);
+        bytes += value->lasting ? value->bytes() : 0;
+      }
+    }
+    return bytes;
+  }
+
+  std::vector<Value*> lasting_values() {
+    std::vector<Value*> values;
+    for (auto& [key, value] : shared_) values.push_back(&value);
+    for (auto& [key, parameter] : parameters) {
+      values.push_back(&parameter.master);
+      if (parameter.copy.lasting) values.push_back(&parameter.copy);
+    }
+    return values;
+  }
+
+ private:
+  std::map<std::string, Value> shared_;
+  std::array<Index, 2> batches_{};
+  std::map<std::string, int> fault_ids_;
+  std::set<std::string> noticed_;
+};
+
+}  // namespace marvin
+
+// ==== graph/graph.hpp ================================================================================================
+// The layers of one phase, joined by values that are each written once.
+
+namespace marvin {
+
+// Work on the host that a batch depends on, such as reading it from disk.
+struct Feed {
+  virtual ~Feed() = default;
+  virtual void before_batch(Index /*batch*/) {}
+  virtual void after_batch(Index /*batch*/) {}
+};
+
+// A data set, as the rest of the net sees it.
+struct Source {
+  const LayerEntry* layer;
+  Index items;
+  Index batch_size;
+  Value* real_items = nullptr;  // In testing, an Index: the items of this batch that are not padding.
+
+  Index batches() const { return divide_up(items, batch_size); }
+  Index items_in(Index batch) const { return lesser(batch_size, items - batch % batches() * batch_size); }
+};
+
+// How many of a response's rows stand for real items, when it may have several rows per item or several items per row.
+MARVIN_HOST_DEVICE inline Index real_rows(Index rows, Index real_items, Index batch_size) {
+  return divide_up(rows * real_items, batch_size);
+}
+
+// What a loss has added up since the host last cleared it.
+struct Tally {
+  double loss = 0;
+  double count = 0;
+  double correct = 0;
+  double scored = 0;
+};
+
+struct Meter {
+  const LayerEntry* layer;
+  double loss_weight;
+  bool has_accuracy;
+  Value* tally;
+};
+
+class Graph {
+ public:
+  using Layers = std::list<std::unique_ptr<Layer>>;
+
+  Model& model;
+  const Phase phase;       // How the layers behave.
+  const Phase data_phase;  // Whose data layers run.
+  Layers layers;
+  std::deque<Value> values;
+  std::map<std::string, Value*> responses;  // Each name's last value.
+  std::map<std::string, Value*> kept;       // Dense copies that outlast a batch.
+  std::deque<Source> sources;
+  std::vector<Meter> meters;
+  std::vector<std::unique_ptr<Feed>> feeds;
+
+  Graph(Model& owner, Phase behaviour, Phase data) : model(owner), phase(behaviour), data_phase(data) {}
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+  ~Graph() { feeds.clear(); }  // Their threads use the layers.
+
+  bool trains() const { return phase == Training; }
+  Value* clock() { return model.clock(phase); }
+
+  Value* add_value(const Format& format, std::string name = "") { return &values.emplace_back(format, std::move(name)); }
+
+  Value* lasting(const Format& format) {
+    Value* value = add_value(format);
+    value->lasting = true;
+    return value;
+  }
+
+  // Another view of memory that `whole` owns.
+  Value* part_of(Value* whole, const Format& format, Index byte_offset = 0) {
+    Value* part = add_value(format, whole->name);
+    part->base = whole;
+    part->offset = byte_offset;
+    part->constant = whole->constant;
+    return part;
+  }
+
+  // Constant data for kernels. `make` returns a vector of `count` T, and is called only if the net is run.
+  template <class T>
+  Value* table(Index count, std::function<std::vector<T>()> make) {
+    Value* value = lasting(Format::array<T>(count));
+    value->constant = true;
+    value->initialise = [make](const Device& device, Value& self) { device.copy(self.start, make().data(), self.bytes()); };
+    return value;
+  }
+
+  template <class T>
+  Value* table(const std::vector<T>& content) {
+    return table<T>(std::ssize(content), [content] { return content; });
+  }
+
+  // Each use is a value of its own, with a gradient of its own. The update adds those up in ComputeT.
+  Value* parameter(const Layer& layer, const ParameterSpec& spec) {
+    Parameter& parameter = model.declare(*layer.entry, spec);
+    Value* use = part_of(&parameter.used(), parameter.format);
+    use->parameter = &parameter;
+    use->needs_gradient = trains() && layer.entry->train_me;
+    use->constant = !trains();
+    parameter.trained |= use->needs_gradient;
+    return use;
+  }
+
+  // Connects a layer whose inputs are set, and puts it before `position`. Null in `wanted` leaves that output out.
+  Layer* insert(Layers::iterator position, std::unique_ptr<Layer> layer, const std::vector<const std::string*>& wanted) {
+    const auto outer = std::exchange(insertion_, position);
+    for (std::size_t i = 0; i < layer->in.size(); ++i) layer->in[i] = in_layout(layer->in[i], layer->wants(i), *layer);
+    for (const std::string* name : wanted) layer->out.push_back(name ? output_of(*layer, *name) : nullptr);
+    layer->connect(*this);
+    for (Value* output : layer->out) {
+      if (!output) continue;
+      output->shape.check_limits();
+      if (output->shape.count() == 0) fail("its output ", quote(output->name), " would be empty: ", output->shape);
+    }
+    insertion_ = outer;
+    return layers.insert(position, std::move(layer))->get();
+  }
+
+  // Adds a helper for `owner`, such as a conversion, ahead of the layer that is being connected or rewritten.
+  template <class Helper>
+  Value* derive(const Layer& owner, std::vector<Value*> inputs, Helper helper) {
+    auto layer = std::make_unique<Helper>(std::move(helper));
+    layer->entry = owner.entry;
+    layer->in = std::move(inputs);
+    const std::string name = layer->in.front()->name;
+    return insert(insertion_, std::move(layer), {&name})->out.front();
+  }
+
+  // Calls `rewrite` on every layer of type L, in order.
+  template <class L, class Rewrite>
+  void rewrite_each(const Rewrite& rewrite) {
+    for (insertion_ = layers.begin(); insertion_ != layers.end(); ++insertion_) {
+      if (auto* layer = dynamic_cast<L*>(insertion_->get())) rewrite(*layer);
+    }
+    tidy();
+  }
+
+  Value* in_layout(Value* value, Layout layout, const Layer& user);  // In convert.hpp.
+
+  // Drops layers whose outputs nothing reads, and works out again who reads what and which values need gradients.
+  void tidy() {
+    for (Value& value : values) value.consumers.clear();
+    for (auto layer = layers.end(); layer != layers.begin();) {
+      const std::vector<Value*>& out = (*--layer)->out;
+      const auto is_read = [&](Value* value) { return value && value->producer == layer->get() && !value->consumers.empty(); };
+      if (!out.empty() && std::none_of(out.begin(), out.end(), is_read)) {
+        dropped_.splice(dropped_.end(), layers, layer++);
+        continue;
+      }
+      for (Value* input : (*layer)->in) {
+        if (input) input->consumers.push_back(layer->get());  // The first in the file comes last.
+      }
+    }
+    for (const auto& layer : layers) pass_flags_on(*layer);
+  }
+
+ private:
+  Value* output_of(Layer& layer, const std::string& name) {
+    Value* output = add_value({}, name);
+    output->producer = &layer;
+    if (layer.in.empty()) return output;
+    output->set(*layer.in.front());
+    output->field = layer.in.front()->field;
+    for (const Value* input : layer.in) {
+      if (input && !output->source) output->source = input->source;
+    }
+    return output;
+  }
+
+  static void pass_flags_on(const Layer& layer) {
+    bool needs_gradient = false;
+    bool constant = layer.rearranges_weights();
+    for (const Value* input : layer.in) {
+      needs_gradient |= input && input->needs_gradient;
+      constant &= !input || input->constant;
+    }
+    for (Value* output : layer.out) {
+      if (output) output->needs_gradient = needs_gradient, output->constant = constant;
+    }
+  }
+
+  Layers dropped_;  // Values still point to them.
+  Layers::iterator insertion_ = layers.end();
+  std::map<const Value*, Value*> converted_;
+};
+
+// The layer that alone reads `value`, if there is one and it is an L.
+template <class L>
+L* sole_consumer(const Value* value) {
+  return value->consumers.size() == 1 ? dynamic_cast<L*>(value->consumers.front()) : nullptr;
+}
+
+template <class L>
+L* producer_of(const Value* value) {
+  return value ? dynamic_cast<L*>(value->producer) : nullptr;
+}
+
+}  // namespace marvin
+
+// ==== steps/binding.hpp ==============================================================================================
+// Joining a kernel function to its arguments. Its parameter types say which values it reads and which it writes.
+
+namespace marvin {
+
+// What a step touches, and the pointers to set once memory is planned.
+struct Accesses {
+  std::vector<Value*> reads{};
+  std::vector<Value*> writes{};
+  std::vector<std::pair<void*, Value*>> pointers{};
+
+  void set_pointers() const {
+    for (const auto& [pointer, value] : pointers) {
+      const char* address = value->address();
+      std::memcpy(pointer, static_cast<const void*>(&address), sizeof address);
+    }
+  }
+};
+
+class Binder {
+ public:
+  Binder(Model& model, const Layer* layer, Accesses& accesses) : model_(model), layer_(layer), accesses_(accesses) {}
+
+  template <class Parameter, class Argument>
+  void operator()(Parameter& parameter, const Argument& argument) {
+    if constexpr (std::is_convertible_v<Argument, Value*> && !std::is_arithmetic_v<Parameter>) {
+      Value* value = argument;
+      if (value) bind(parameter, *value);
+    } else if constexpr (std::is_same_v<Parameter, Fault>) {
+      // Not a dependency: steps may report in any order.
+      parameter.id = model_.fault_id(layer_->entry->place() + ": " + argument);
+      accesses_.pointers.emplace_back(&parameter.data, model_.faults());
+    } else {
+      parameter = static_cast<Parameter>(argument);
+    }
+  }
+
+ private:
+  void bind(In& view, Value& value) {
+    view = {nullptr, value.strides(), value.element != kStorage};
+    bind(view.data, value);
+  }
+
+  void bind(Out& view, Value& value) {
+    view = {nullptr, value.strides(), value.element != kStorage, value.begun};
+    bind(view.data, value);
+  }
+
+  void bind(PackIn& view, Value& value) { bind(view.data, packed(value)); }
+
+  void bind(PackOut& view, Value& value) {
+    view.adds = value.begun;
+    bind(view.data, packed(value));
+  }
+
+  template <class T>
+  void bind(T*& pointer, Value& value) {
+    note(static_cast<void*>(&pointer), value, !std::is_const_v<T>);
+  }
+
+  void note(void* pointer, Value& value, bool writes) {
+    accesses_.pointers.emplace_back(pointer, &value);
+    (writes ? accesses_.writes : accesses_.reads).push_back(&value);
+    if (writes) value.begun = value.is_gradient, value.gated = false;
+  }
+
+  static Value& packed(Value& value) {
+    if (value.is_packed() && value.element == kStorage) return value;
+    fail("a kernel takes ", quote(value.name), " in packs, so the layer's wants() must ask for Layout::Packed");
+  }
+
+  Model& model_;
+  const Layer* layer_;
+  Accesses& accesses_;
+};
+
+template <std::size_t kPosition, class T>
+struct Slot {
+  T value{};
+};
+
+// Plain data that calls kFunction(place, parameters...), where the place is the loop's Cell, Team or Summed.
+template <auto kFunction, class Positions, class... Parameters>
+struct Kernel;
+
+template <auto kFunction, std::size_t... kPositions, class... Parameters>
+struct Kernel<kFunction, std::index_sequence<kPositions...>, Parameters...> : Slot<kPositions, Parameters>... {
+  template <class Place>
+  MARVIN_HOST_DEVICE auto operator()(const Place& place) const {
+    return kFunction(place, Slot<kPositions, Parameters>::value...);
+  }
+
+  template <class... Arguments>
+  void bind(Binder binder, const Arguments&... arguments) {
+    static_assert(sizeof...(Arguments) == sizeof...(Parameters), "give a kernel an argument for each parameter but its first");
+    (binder(Slot<kPositions, Parameters>::value, arguments), ...);
+  }
+};
+
+template <auto kFunction, class Result, class Place, class... Parameters>
+auto kernel_for(Result (*)(Place, Parameters...))
+    -> Kernel<kFunction, std::index_sequence_for<Parameters...>, std::remove_cvref_t<Parameters>...>;
+
+template <auto kFunction>
+using KernelFor = decltype(kernel_for<kFunction>(kFunction));
+
+}  // namespace marvin
+
+// ==== steps/steps.hpp ================================================================================================
+// The list of launches that a net boils down to, and the calls with which layers add to it.
+
+namespace marvin {
+
+struct PendingConvolution;
+
+struct Step : Accesses {
+  const Layer* layer = nullptr;  // Null for the solver's own steps.
+  std::string role{};
+  std::function<void(const Queue&)> launch{};
+  bool awaits_inputs = false;  // It is one kernel of ours.
+  std::shared_ptr<PendingConvolution> convolution{};
+  double flops = 0;
+
+  std::string name() const { return layer ? printable(layer->entry->name) + " " + role : role; }
+};
+
+class Steps {
+ public:
+  Graph& graph;
+  std::vector<Step> list;
+  Index train_iter = 1;
+
+  explicit Steps(Graph& owner) : graph(owner) {}
+
+  // Whose steps come next.
+  void begin(const Layer* layer, std::string role) { layer_ = layer, role_ = std::move(role); }
+  bool fuses() const { return graph.model.options.fuse; }
+
+  // Runs kFunction(Cell, arguments...) on every cell. It must be public, static and MARVIN_HOST_DEVICE.
+  template <auto kFunction, class... Arguments>
+  void each(Grid grid, const Arguments&... arguments) {
+    add([grid, kernel = bind<kFunction>(arguments...)](const Queue& queue) { launch_each(queue, grid, *kernel); }, true);
+  }
+
+  // Runs kFunction(Team, arguments...) on every row.
+  template <auto kFunction, class... Arguments>
+  void teams(Grid grid, const Arguments&... arguments) {
+    add([grid, kernel = bind<kFunction>(arguments...)](const Queue& queue) { launch_teams(queue, grid, *kernel); }, true);
+  }
+
+  // Adds up term(Cell) down each column, and hands each total to finish(Summed). Both come from bind().
+  template <class Term, class Finish>
+  void sums(Grid grid, const Term& term, const Finish& finish) {
+    using Total = decltype((*term)(Cell{}));
+    const SumPlan plan(grid, graph.model.device);
+    Value* partials = scratch(Format::array<Total>(plan.chunks * grid.columns));
+    Value* arrivals = graph.lasting(Format::array<unsigned>(plan.tiles));
+    pending_.writes.insert(pending_.writes.end(), {partials, arrivals});
+    add([=](const Queue& queue) {
+      launch_sums(queue, plan, partials->data<Total>(), arrivals->data<unsigned>(), *term, *finish);
+    }, true);
+  }
+
+  template <auto kFunction, class... Arguments>
+  std::shared_ptr<KernelFor<kFunction>> bind(const Arguments&... arguments) {
+    const auto kernel = std::make_shared<KernelFor<kFunction>>();
+    kernel->bind(Binder(graph.model, layer_, pending_), arguments...);
+    return kernel;
+  }
+
+  // For the next step: what it reaches other than through its kernel's arguments.
+  void also_reads(Value* value) { pending_.reads.push_back(value); }
+  void also_writes(Value* value) { pending_.writes.push_back(value); }
+
+  // Any other launch, with the values declared since the last step.
+  Step& add(std::function<void(const Queue&)> launch, bool awaits_inputs = false) {
+    return list.emplace_back(Step{std::exchange(pending_, {}), layer_, role_, std::move(launch), awaits_inputs});
+  }
+
+  // Lives from the first step that touches it to the last.
+  Value* scratch(const Format& format) { return graph.add_value(format); }
+
+  // Null when `value` is absent or needs none, which a kernel sees as a false view.
+  Value* gradient(Value* value) {
+    if (!value || !value->needs_gradient) return nullptr;
+    if (!value->gradient) {
+      value->gradient = graph.add_value(*value, "the gradient of " + value->name);
+      value->gradient->is_gradient = true;
+      value->gradient->lasting = value->parameter != nullptr;  // The update may overlap the next forward pass.
+    }
+    return value->gradient;
+  }
+
+  // For a kernel that adds into scattered places of a gradient.
+  Value* begun_gradient(Value* value) {
+    Value* target = gradient(value);
+    if (!target || std::exchange(target->begun, true)) return target;
+    also_writes(target);
+    add([target](const Queue& queue) { queue.device->zero(target->address(), target->bytes(), queue.stream); });
+    return target;
+  }
+
+  // For steps that add to a rectified value's gradient only where that value is positive. If all its writers do,
+  // its producer has no pass of its own to make.
+  template <class AddSteps>
+  void gating(Value* target, const AddSteps& add_steps) {
+    const bool so_far = !target->begun || target->gated;
+    add_steps();
+    target->gated = so_far;
+  }
+
+ private:
+  const Layer* layer_ = nullptr;
+  std::string role_;
+  Accesses pending_;
+};
+
+}  // namespace marvin
+
+// ==== layers/activation.hpp ==========================================================================================
+// Activation: one function of each number.
+
+namespace marvin {
+
+struct Nonlinearity {
+  enum class Mode : std::uint8_t { ReLU, Sigmoid, TanH, LeakyReLU, ReLU6, GELU, SiLU, HardSwish };
+
+  Mode mode = Mode::ReLU;
+  ComputeT slope = static_cast<ComputeT>(0.01);
+
+  static MARVIN_HOST_DEVICE ComputeT sigmoid(ComputeT x) { return 1 / (1 + std::exp(-x)); }
+  static MARVIN_HOST_DEVICE ComputeT normal_below(ComputeT x) { return std::erfc(x * static_cast<ComputeT>(-0.7071067811865476)) / 2; }
+  static MARVIN_HOST_DEVICE ComputeT up_to_six(ComputeT x) { return lesser<ComputeT>(greater<ComputeT>(x, 0), 6); }
+
+  // NaN stays NaN.
+  MARVIN_HOST_DEVICE Pack operator()(Pack x) const {
+    switch (mode) {
+      case Mode::ReLU: MARVIN_EACH_LANE(i) x[i] = greater<ComputeT>(x[i], 0); break;
+      case Mode::Sigmoid: MARVIN_EACH_LANE(i) x[i] = sigmoid(x[i]); break;
+      case Mode::TanH: MARVIN_EACH_LANE(i) x[i] = std::tanh(x[i]); break;
+      case Mode::LeakyReLU: MARVIN_EACH_LANE(i) x[i] *= x[i] > 0 ? 1 : slope; break;
+      case Mode::ReLU6: MARVIN_EACH_LANE(i) x[i] = up_to_six(x[i]); break;
+      case Mode::GELU: MARVIN_EACH_LANE(i) x[i] *= normal_below(x[i]); break;
+      case Mode::SiLU: MARVIN_EACH_LANE(i) x[i] *= sigmoid(x[i]); break;
+      case Mode::HardSwish: MARVIN_EACH_LANE(i) x[i] *= up_to_six(x[i] + 3) / 6; break;
+    }
+    return x;
+  }
+
+  // Where the output tells the derivative, the input need not be kept.
+  MARVIN_HOST_DEVICE bool derives_from_output() const { return mode <= Mode::ReLU6; }
+
+  // `v` is the output or the input, as derives_from_output() says.
+  MARVIN_HOST_DEVICE Pack backward(const Pack& v, Pack dy) const {
+    constexpr auto kNormalPeak = static_cast<ComputeT>(0.3989422804014327);
+    switch (mode) {
+      case Mode::ReLU: return gated_by(v, dy);
+      case Mode::Sigmoid: MARVIN_EACH_LANE(i) dy[i] *= v[i] * (1 - v[i]); break;
+      case Mode::TanH: MARVIN_EACH_LANE(i) dy[i] *= 1 - v[i] * v[i]; break;
+      case Mode::LeakyReLU: MARVIN_EACH_LANE(i) dy[i] *= v[i] > 0 ? 1 : slope; break;
+      case Mode::ReLU6: MARVIN_EACH_LANE(i) dy[i] = v[i] > 0 && v[i] < 6 ? dy[i] : 0; break;
+      case Mode::GELU: MARVIN_EACH_LANE(i) dy[i] *= normal_below(v[i]) + v[i] * kNormalPeak * std::exp(-v[i] * v[i] / 2); break;
+      case Mode::SiLU: MARVIN_EACH_LANE(i) dy[i] *= sigmoid(v[i]) * (1 + v[i] * (1 - sigmoid(v[i]))); break;
+      case Mode::HardSwish: MARVIN_EACH_LANE(i) dy[i] *= v[i] <= -3 ? 0 : v[i] >= 3 ? 1 : (2 * v[i] + 3) / 6; break;
+    }
+    return dy;
+  }
+};
+
+struct Activation : Layer {
+  Nonlinearity function;
+
+  void describe(Attributes& attributes) override {
+    attributes.choose("mode", function.mode, {"ReLU", "Sigmoid", "TanH", "LeakyReLU", "ReLU6", "GELU", "SiLU", "HardSwish"},
+                      {.doc = "The function. GELU is the exact one, by the error function."});
+    attributes.add("slope", function.slope, {.doc = "LeakyReLU's factor for negative inputs.", .min = 0});
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
+  bool is_relu() const { return function.mode == Nonlinearity::Mode::ReLU; }
+
+  static MARVIN_HOST_DEVICE void apply(Cell cell, Nonlinearity function, Index channels, PackIn x, PackOut y) {
+    y.put(cell, trimmed(function(x[cell]), cell.column, channels));
+  }
+
+  static MARVIN_HOST_DEVICE void pass_back(Cell cell, Nonlinearity function, PackIn v, PackIn dy, PackOut dx) {
+    dx.put(cell, function.backward(v[cell], dy[cell]));
+  }
+
+  void forward(Steps& steps) override { steps.each<apply>(in[0]->packs(), function, in[0]->shape.channels(), in[0], out[0]); }
+
+  void backward(Steps& steps) override {
+    Value* known = function.derives_from_output() ? out[0] : in[0];
+    steps.each<pass_back>(in[0]->packs(), function, known, steps.gradient(out[0]), steps.gradient(in[0]));
+  }
+};
+
+inline const Register<Activation> kActivation{"Activation", {.doc = "Applies a function to each number."}};
+
+}  // namespace marvin
+
+// ==== steps/rearrange.hpp ============================================================================================
+// Weights moved into another arrangement by a table, with the gradient moved back.
+
+namespace marvin {
+
+struct Rearrange : Layer {
+  using Mapping = std::function<Index(Index filter, Index channel, Index tap)>;
+
+  Format target;
+  Mapping offset_in_target;  // No two weights may go to one place. The places that none goes to are zero.
+
+  Rearrange(Format format, Mapping mapping) : target(std::move(format)), offset_in_target(std::move(mapping)) {}
+
+  static MARVIN_HOST_DEVICE void take(Index i, const int* sources, In from, Out to) {
+    to.put(i, sources[i] < 0 ? 0 : from[sources[i]]);
+  }
+
+  void move(Steps& steps, Value* from, Value* to, bool is_forward) const {
+    const Index count = to->stored_count();
+    if (greater(count, from->stored_count()) > INT32_MAX) fail("it has more than 2^31 weights to rearrange");
+    Value* table = steps.graph.table<int>(count, [=, original = Format(*in[0]), mapping = offset_in_target] {
+      std::vector<int> sources(count, -1);
+      const Shape& shape = original.shape;
+      const Strides strides = original.strides();
+      for (Index row = 0, taps = shape.positions(); row < shape.items() * shape.channels(); ++row) {
+        const Index filter = row / shape.channels();
+        const Index channel = row % shape.channels();
+        for (Index tap = 0; tap < taps; ++tap) {
+          const Index before = strides(filter, channel, tap);
+          const Index after = mapping(filter, channel, tap);
+          sources[is_forward ? after : before] = static_cast<int>(is_forward ? before : after);
+        }
+      }
+      return sources;
+    });
+    steps.each<take>({count}, table, from, to);
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+  bool rearranges_weights() const override { return true; }
+  void connect(Graph& /*graph*/) override { out[0]->set(target); }
+  void forward(Steps& steps) override { move(steps, in[0], out[0], true); }
+  void backward(Steps& steps) override { move(steps, steps.gradient(out[0]), steps.gradient(in[0]), false); }
+};
+
+}  // namespace marvin
+
+// ==== convolution/window.hpp =========================================================================================
+// The geometry of a sliding window. One and two spatial axes are three with leading axes of size 1.
+
+namespace marvin {
+
+inline constexpr int kAxes = 3;
+
+struct Point {
+  Index item;
+  int at[kAxes];
+};
+
+// The spatial size of a packed tensor, whose rows are its points in order.
+struct Extent {
+  AxisDivisor size[kAxes];
+  Divisor positions;
+
+  Extent() = default;
+  explicit Extent(const Shape& spatial) : positions(spatial.count()) {
+    if (spatial.rank() > kAxes || spatial.count() > kMaxAxis) {
+      fail("the spatial size ", spatial, " is beyond the limits of ", kAxes, " axes and 2^31 positions");
+    }
+    std::copy(spatial.begin(), spatial.end(), size + kAxes - spatial.rank());
+  }
+
+  MARVIN_HOST_DEVICE Point point(Index row) const {
+    const auto [item, position] = positions.divide(row);
+    const auto [line, x] = size[2].divide(static_cast<int>(position));
+    const auto [z, y] = size[1].divide(line);
+    return {item, {z, y, x}};
+  }
+
+  MARVIN_HOST_DEVICE Index row(const Point& point) const {
+    return point.item * positions + ((point.at[0] * size[1] + point.at[1]) * size[2] + point.at[2]);
+  }
+
+  MARVIN_HOST_DEVICE bool holds(int axis, int coordinate) const {
+    return static_cast<unsigned>(coordinate) < static_cast<unsigned>(size[axis]);
+  }
+
+  Shape shape(int rank = kAxes) const { return Shape(size + kAxes - rank, size + kAxes); }
+};
+
+struct Window {
+  static constexpr Index kOutside = -1;
+
+  Extent input;
+  Extent output;
+  Extent taps;
+  AxisDivisor stride[kAxes] = {1, 1, 1};
+  int padding[kAxes] = {0, 0, 0};
+  int dilation[kAxes] = {1, 1, 1};
+
+  MARVIN_HOST_DEVICE int start(const Point& out, int axis) const { return out.at[axis] * stride[axis] - padding[axis]; }
+
+  // The input row that a tap of an output point reads.
+  MARVIN_HOST_DEVICE Index input_row(const Point& out, const Point& tap) const {
+    int at[kAxes];
+    bool inside = true;
+    MARVIN_UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) {
+      at[axis] = start(out, axis) + tap.at[axis] * dilation[axis];
+      inside &= input.holds(axis, at[axis]);
+    }
+    return inside ? input.row({out.item, {at[0], at[1], at[2]}}) : kOutside;
+  }
+
+  // The output row that reads an input point through a tap.
+  MARVIN_HOST_DEVICE Index output_row(const Point& in, const Point& tap) const {
+    int at[kAxes];
+    bool inside = true;
+    MARVIN_UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const int reach = in.at[axis] + padding[axis] - tap.at[axis] * dilation[axis];
+      const auto [steps, rest] = stride[axis].divide(greater(reach, 0));
+      at[axis] = steps;
+      inside &= reach >= 0 && rest == 0 && output.holds(axis, steps);
+    }
+    return inside ? output.row({in.item, {at[0], at[1], at[2]}}) : kOutside;
+  }
+
+  bool has_unit_stride() const { return stride[0] == 1 && stride[1] == 1 && stride[2] == 1; }
+  bool is_dilated() const { return dilation[0] > 1 || dilation[1] > 1 || dilation[2] > 1; }
+  bool is_pointwise() const { return taps.positions == 1 && has_unit_stride() && input.positions == output.positions; }
+
+  friend std::ostream& operator<<(std::ostream& stream, const Window& w) {
+    return stream << w.input.shape() << w.output.shape() << " window" << w.taps.shape() << " stride"
+                  << Shape(w.stride, w.stride + kAxes) << " padding" << Shape(w.padding, w.padding + kAxes) << " dilation"
+                  << Shape(w.dilation, w.dilation + kAxes);
+  }
+};
+
+// A window as a net file gives it.
+struct WindowSettings {
+  static constexpr double kLargest = 1 << 20;
+
+  enum class Sizing : std::uint8_t { RoundDown, RoundUp, Transposed };
+
+  Shape size{};
+  Shape stride{1};
+  Shape padding{0};
+  Shape dilation{1};
+
+  // For a transposed window, `given` is the output's size and the input's is worked out.
+  Window over(const Shape& given, Sizing sizing) const {
+    const int rank = given.rank();
+    if (rank < 1 || rank > kAxes) fail("its input has ", rank, " spatial axes; it needs 1, 2 or 3");
+    Window window;
+    Shape taps;
+    Shape found;
+    for (int axis = 0, slot = kAxes - rank; axis < rank; ++axis, ++slot) {
+      const auto along = [&](const Shape& list, const char* key) {
+        if (list.rank() != 1 && list.rank() != rank) {
+          fail(quote(key), " is ", list, ", but the input has ", rank, " spatial axes: ", given);
+        }
+        return static_cast<int>(list[list.rank() == 1 ? 0 : axis]);
+      };
+      taps.push_back(along(size, "window"));
+      const Index step = window.stride[slot] = along(stride, "stride");
+      const Index border = window.padding[slot] = along(padding, "padding");
+      const Index span = (taps.back() - 1) * (window.dilation[slot] = along(dilation, "upscale")) + 1;
+      // Rounding up lets a window overhang by less than a stride.
+      const Index room = given[axis] + 2 * border - span + (sizing == Sizing::RoundUp ? step - 1 : 0);
+      found.push_back(sizing == Sizing::Transposed ? (given[axis] - 1) * step + span - 2 * border
+                      : room < 0                   ? 0
+                                                   : room / step + 1);
+      if (found.back() < 1) fail("the window ", size, " with padding ", padding, " does not fit the input's size ", given);
+    }
+    found.check_limits();
+    window.taps = Extent(taps);
+    window.input = Extent(sizing == Sizing::Transposed ? found : given);
+    window.output = Extent(sizing == Sizing::Transposed ? given : found);
+    return window;
+  }
+};
+
+}  // namespace marvin
+
+// ==== convolution/problem.hpp ========================================================================================
+// A convolution to be computed. A matrix product is one whose window is a single cell.
+
+namespace marvin {
+
+// y = x * w, all channels-last: x is [items, input, in_channels], y is [items, output, out_channels],
+// and w is [out_channels, taps, in_channels / groups]. Both channel counts are whole packs.
+struct Geometry {
+  Index items = 1;
+  Index in_channels = kLanes;
+  Index out_channels = kLanes;
+  Index groups = 1;
+  Window window{};
+
+  MARVIN_HOST_DEVICE Index in_rows() const { return items * window.input.positions; }
+  MARVIN_HOST_DEVICE Index out_rows() const { return items * window.output.positions; }
+  MARVIN_HOST_DEVICE Index group_in() const { return in_channels / groups; }
+  MARVIN_HOST_DEVICE Index group_out() const { return out_channels / groups; }
+  MARVIN_HOST_DEVICE Index filter_size() const { return window.taps.positions * group_in(); }
+  double flops() const { return 2 * static_cast<double>(out_rows() * out_channels) * static_cast<double>(filter_size()); }
+};
+
+// The one of the three tensors that is computed from the other two.
+enum class Unknown : std::uint8_t { Output, Input, Filter };
+
+// What happens to the result on its way to memory, in this order.
+struct Epilogue {
+  bool accumulate = false;  // Adds what was there.
+  bool addend = false;
+  bool bias = false;
+  bool rectify = false;
+  bool gate = false;  // Zero where the gate is not positive: the gradient of a ReLU.
+
+  bool is_more_than_accumulate() const { return addend || bias || rectify || gate; }
+};
+
+struct Problem : Geometry {
+  Unknown unknown = Unknown::Output;
+  Epilogue epilogue{};
+
+  MARVIN_HOST_DEVICE Index result_rows() const {
+    return unknown == Unknown::Output ? out_rows() : unknown == Unknown::Input ? in_rows() : out_channels;
+  }
+  MARVIN_HOST_DEVICE Index result_columns() const {
+    return unknown == Unknown::Output ? out_channels : unknown == Unknown::Input ? in_channels : filter_size();
+  }
+  Index result_count() const { return result_rows() * result_columns(); }
+
+  // The products that make up one number of the result.
+  MARVIN_HOST_DEVICE Index depth() const {
+    if (unknown == Unknown::Filter) return out_rows();
+    return window.taps.positions * (unknown == Unknown::Output ? group_in() : group_out());
+  }
+
+  std::string key() const {
+    const Epilogue& e = epilogue;
+    return text(unknown == Unknown::Output  ? "output "
+                : unknown == Unknown::Input ? "input "
+                                            : "filter ",
+                items, 'x', in_channels, "->", out_channels, '/', groups, ' ', window, e.accumulate ? " accumulate" : "",
+                e.addend ? " addend" : "", e.bias ? " bias" : "", e.rectify ? " rectify" : "", e.gate ? " gate" : "");
+  }
+};
+
+template <class Pointer>
+struct OperandsOf {
+  Pointer x{};
+  Pointer w{};
+  Pointer y{};
+  Pointer bias{};
+  Pointer addend{};
+  Pointer gate{};
+
+  MARVIN_HOST_DEVICE Pointer result(Unknown unknown) const {
+    return unknown == Unknown::Output ? y : unknown == Unknown::Input ? x : w;
+  }
+};
+
+using Operands = OperandsOf<StorageT*>;
+
+// Applies the epilogue to one pack of the result, after any accumulation.
+MARVIN_HOST_DEVICE inline Pack finished(Pack values, Cell cell, const Epilogue& epilogue, const Operands& operands) {
+  if (epilogue.addend) values += load_pack(operands.addend, cell.index);
+  if (epilogue.bias) values += load_pack(operands.bias, cell.column);
+  if (epilogue.rectify) MARVIN_EACH_LANE(lane) values[lane] = greater<ComputeT>(values[lane], 0);
+  return epilogue.gate ? gated_by(load_pack(operands.gate, cell.index), values) : values;
+}
+
+// One way to compute one problem on the GPU.
+struct Plan {
+  std::string recipe;  // What its engine needs to build it again.
+  Index workspace = 0;
+  std::function<void(const Queue&, const Operands&, char* workspace)> run{};
+  bool awaits_inputs = false;
+};
+
+struct Constraints {
+  static constexpr Index kWorkspace = 256 << 20;
+
+  bool deterministic = false;
+  bool tf32 = false;
+};
+
+// A source of plans. Building one may take a second, so drafts are built on worker threads. They may throw.
+struct Engine {
+  using Draft = std::function<Plan()>;
+
+  const char* name;
+  std::vector<Draft> (*propose)(const Device&, const Problem&, Constraints);
+  Plan (*restore)(const Device&, const Problem&, Constraints, const std::string& recipe);
+};
+
+}  // namespace marvin
+
+// ==== convolution/reference.hpp ======================================================================================
+// Convolution straight from its definition: the judge of every GPU plan, and the last resort when none exists.
+
+namespace marvin::reference {
+
+// The k-th of the products that make up the result at (row, column).
+MARVIN_HOST_DEVICE inline ComputeT product(const Problem& p, const Operands& operands, Index row, Index column, Index k) {
+  const Window& window = p.window;
+  if (p.unknown == Unknown::Input) {
+    const Index tap = k / p.group_out();
+    const Index filter = column / p.group_in() * p.group_out() + k % p.group_out();
+    const Index out = window.output_row(window.input.point(row), window.taps.point(tap));
+    if (out == Window::kOutside) return 0;
+    return widen(operands.y[out * p.out_channels + filter]) *
+           widen(operands.w[filter * p.filter_size() + tap * p.group_in() + column % p.group_in()]);
+  }
+  const bool forward = p.unknown == Unknown::Output;
+  const Index out = forward ? row : k;
+  const Index filter = forward ? column : row;
+  const Index weight = forward ? k : column;
+  const Index in = window.input_row(window.output.point(out), window.taps.point(weight / p.group_in()));
+  if (in == Window::kOutside) return 0;
+  return widen(operands.x[in * p.in_channels + filter / p.group_out() * p.group_in() + weight % p.group_in()]) *
+         widen(forward ? operands.w[filter * p.filter_size() + weight] : operands.y[out * p.out_channels + filter]);
+}
+
+// Of the pack at `cell`, the products first, first + step, and so on.
+MARVIN_HOST_DEVICE inline Pack partial_sum(const Problem& p, const Operands& operands, Cell cell, Index first, Index step) {
+  Pack sum{};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    // A filter's packs run on across its rows, whose length need not be a whole number of them.
+    const Index element = cell.index * kLanes + lane;
+    for (Index k = first; k < p.depth(); k += step) {
+      sum[lane] += product(p, operands, element / p.result_columns(), element % p.result_columns(), k);
+    }
+  }
+  return sum;
+}
+
+inline Grid packs_of(const Problem& p) {
+  if (p.unknown == Unknown::Filter) return {p.result_count() / kLanes};
+  return {p.result_rows(), p.result_columns() / kLanes};
+}
+
+// What the pack at `cell` should become, given the sum of its products.
+MARVIN_HOST_DEVICE inline Pack expected(const Problem& p, const Operands& operands, Cell cell, Pack sum) {
+  if (p.epilogue.accumulate) sum += load_pack(operands.result(p.unknown), cell.index);
+  return finished(sum, cell, p.epilogue, operands);
+}
+
+struct WholeKernel {
+  Problem problem;
+  Operands operands;
+  Index columns;
+
+  MARVIN_HOST_DEVICE void operator()(Team team) const {
+    const Cell cell{team.row / columns, team.row % columns, team.row};
+    Pack sum = partial_sum(problem, operands, cell, team.member, team.size);
+    MARVIN_EACH_LANE(lane) sum[lane] = team.sum(sum[lane]);
+    if (team.member == 0) store_pack(operands.result(problem.unknown), cell, expected(problem, operands, cell, sum));
+  }
+};
+
+inline Plan restore(const Device& /*device*/, const Problem& problem, Constraints /*constraints*/, const std::string& recipe) {
+  return {recipe, 0, [problem](const Queue& queue, const Operands& operands, char* /*workspace*/) {
+            const Grid packs = packs_of(problem);
+            launch_teams(queue, {packs.count(), problem.depth()}, WholeKernel{problem, operands, packs.columns});
+          }};
+}
+
+inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
+  return {[&device, problem, constraints] { return restore(device, problem, constraints, ""); }};
+}
+
+inline constexpr Engine kEngine{"reference", propose, restore};
+
+}  // namespace marvin::reference
+
+// ==== convolution/cpu.hpp ============================================================================================
+// Convolution on the CPU: patches of the input, a tile at a time, times the filters.
+
+// One binary runs on any x86-64, and uses wider vectors where they exist.
+#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#define MARVIN_VECTORISED __attribute__((target_clones("arch=x86-64-v3", "default"), optimize("O3")))
+#else
+#define MARVIN_VECTORISED
+#endif
+
+namespace marvin::cpu {
+
+using Numbers = std::vector<ComputeT>;
+
+struct Matrix {
+  const ComputeT* data;
+  Index row_stride;
+  Index column_stride = 1;
+};
+
+template <int kRows, int kColumns>
+__attribute__((always_inline)) inline void add_block(Matrix a, Matrix b, Index depth, ComputeT* c, Index c_stride) {
+  ComputeT sums[kRows][kColumns] = {};
+  for (Index k = 0; k < depth; ++k) {
+    for (int i = 0; i < kRows; ++i) {
+      const ComputeT factor = a.data[i * a.row_stride + k * a.column_stride];
+      for (int j = 0; j < kColumns; ++j) sums[i][j] += factor * b.data[k * b.row_stride + j];
+    }
+  }
+  for (int i = 0; i < kRows; ++i) {
+    for (int j = 0; j < kColumns; ++j) c[i * c_stride + j] += sums[i][j];
+  }
+}
+
+// c += a * b, where the rows of b and c are contiguous.
+MARVIN_VECTORISED inline void add_product(Index rows, Index columns, Index depth, Matrix a, Matrix b, ComputeT* c,
+                                          Index c_stride) {
+  constexpr int kTall = 8;
+  constexpr int kWide = 8;
+  for (Index j = 0; j < columns; j += columns - j >= kWide ? kWide : 1) {
+    for (Index i = 0; i < rows; i += rows - i >= kTall ? kTall : 1) {
+      const Matrix left{a.data + i * a.row_stride, a.row_stride, a.column_stride};
+      const Matrix right{b.data + j, b.row_stride};
+      ComputeT* block = c + i * c_stride + j;
+      if (columns - j >= kWide) {
+        rows - i >= kTall ? add_block<kTall, kWide>(left, right, depth, block, c_stride)
+                          : add_block<1, kWide>(left, right, depth, block, c_stride);
+      } else {
+        rows - i >= kTall ? add_block<kTall, 1>(left, right, depth, block, c_stride)
+                          : add_block<1, 1>(left, right, depth, block, c_stride);
+      }
+    }
+  }
+}
+
+class Convolver {
+ public:
+  Convolver(const Problem& problem, const Operands& operands)
+      : p_(problem), operands_(operands), result_(problem.result_count()) {}
+
+  void run() {
+    if (p_.unknown != Unknown::Input) x_ = widened(operands_.x, p_.in_rows() * p_.in_channels);
+    if (p_.unknown != Unknown::Filter) w_ = widened(operands_.w, p_.out_channels * p_.filter_size());
+    if (p_.unknown != Unknown::Output) y_ = widened(operands_.y, p_.out_rows() * p_.out_channels);
+    p_.unknown == Unknown::Output ? find_output() : p_.unknown == Unknown::Input ? find_input() : find_filter();
+    const Grid packs = reference::packs_of(p_);
+    parallel_for(packs.count(), kCellsPerThreadTask, [&](Index begin, Index end) {
+      for (Index i = begin; i < end; ++i) {
+        const Cell cell{i / packs.columns, i % packs.columns, i};
+        store_pack(operands_.result(p_.unknown), i, reference::expected(p_, operands_, cell, load_pack(result_.data(), i)));
+      }
+    });
+  }
+
+ private:
+  static constexpr Index kTile = 64;
+
+  // Output rows and a range of one group's filter weights: a piece of the matrix of patches.
+  struct Tile {
+    Index first_row;
+    Index rows;
+    Index group;
+    Index first_weight;
+    Index weights;
+  };
+
+  static Numbers widened(const StorageT* data, Index count) {
+    Numbers wide(count);
+    parallel_for(count, kCellsPerThreadTask * kLanes, [&](Index begin, Index end) {
+      std::transform(data + begin, data + end, wide.begin() + begin, widen);
+    });
+    return wide;
+  }
+
+  static Index grain(Index work_per_turn) { return (1 << 18) / work_per_turn; }
+
+  // Calls visit(offset in the tile, offset in x, count) for each run of channels that lies inside the input.
+  template <class Visit>
+  void each_run(const Tile& tile, const Visit& visit) const {
+    const Index channels = p_.group_in();
+    for (Index weight = 0, count = 0; weight < tile.weights; weight += count) {
+      const Point tap = p_.window.taps.point((tile.first_weight + weight) / channels);
+      const Index channel = (tile.first_weight + weight) % channels;
+      count = lesser(channels - channel, tile.weights - weight);
+      for (Index row = 0; row < tile.rows; ++row) {
+        const Index in = p_.window.input_row(p_.window.output.point(tile.first_row + row), tap);
+        if (in != Window::kOutside) visit(row * tile.weights + weight, in * p_.in_channels + tile.group * channels + channel, count);
+      }
+    }
+  }
+
+  Matrix gather(const Tile& tile, Numbers& patches) const {
+    patches.assign(tile.rows * tile.weights, 0);
+    each_run(tile, [&](Index to, Index from, Index count) { std::copy_n(&x_[from], count, &patches[to]); });
+    return {patches.data(), tile.weights};
+  }
+
+  Index y_offset(const Tile& tile) const { return tile.first_row * p_.out_channels + tile.group * p_.group_out(); }
+
+  // As the product of the filters and the transposed patches, so that the small side is what gets transposed.
+  void find_output() {
+    const Index size = p_.filter_size();
+    parallel_for(divide_up(p_.out_rows(), kTile) * p_.groups, grain(kTile * size * p_.group_out()), [&](Index begin, Index end) {
+      Numbers patches;
+      Numbers columns;
+      Numbers sums;
+      for (Index task = begin; task < end; ++task) {
+        const Index first = task / p_.groups * kTile;
+        const Tile tile{first, lesser(kTile, p_.out_rows() - first), task % p_.groups, 0, size};
+        gather(tile, patches);
+        columns.resize(patches.size());
+        for (Index k = 0; k < size; ++k) {
+          for (Index row = 0; row < tile.rows; ++row) columns[k * tile.rows + row] = patches[row * size + k];
+        }
+        sums.assign(p_.group_out() * tile.rows, 0);
+        add_product(p_.group_out(), tile.rows, size, {&w_[tile.group * p_.group_out() * size], size},
+                    {columns.data(), tile.rows}, sums.data(), tile.rows);
+        for (Index row = 0; row < tile.rows; ++row) {
+          ComputeT* y = &result_[y_offset(tile) + row * p_.out_channels];
+          for (Index filter = 0, count = p_.group_out(); filter < count; ++filter) y[filter] = sums[filter * tile.rows + row];
+        }
+      }
+    });
+  }
+
+  // Patches overlap within an item, so a thread takes whole items.
+  void find_input() {
+    const Index size = p_.filter_size();
+    const Index positions = p_.window.output.positions;
+    parallel_for(p_.items, greater(kTile / 2 / positions, grain(positions * size * p_.out_channels)), [&](Index begin, Index end) {
+      Numbers patches;
+      for (Index first = begin * positions; first < end * positions; first += kTile) {
+        for (Index group = 0; group < p_.groups; ++group) {
+          const Tile tile{first, lesser(kTile, end * positions - first), group, 0, size};
+          patches.assign(tile.rows * size, 0);
+          add_product(tile.rows, size, p_.group_out(), {&y_[y_offset(tile)], p_.out_channels},
+                      {&w_[group * p_.group_out() * size], size}, patches.data(), size);
+          each_run(tile, [&](Index from, Index to, Index count) {
+            for (Index i = 0; i < count; ++i) result_[to + i] += patches[from + i];
+          });
+        }
+      }
+    });
+  }
+
+  // A thread takes some weights of every filter, so no two add to the same number.
+  void find_filter() {
+    const Index size = p_.filter_size();
+    const Index width = size > 4 * kTile ? kTile : 2 * kLanes;
+    const Index ranges = divide_up(size, width);
+    parallel_for(ranges * p_.groups, grain(p_.out_rows() * width * p_.group_out()), [&](Index begin, Index end) {
+      Numbers patches;
+      for (Index task = begin; task < end; ++task) {
+        const Index weight = task % ranges * width;
+        for (Index first = 0; first < p_.out_rows(); first += kTile) {
+          const Tile tile{first, lesser(kTile, p_.out_rows() - first), task / ranges, weight, lesser(width, size - weight)};
+          add_product(p_.group_out(), tile.weights, tile.rows, {&y_[y_offset(tile)], 1, p_.out_channels},
+                      gather(tile, patches), &result_[tile.group * p_.group_out() * size + weight], size);
+        }
+      }
+    });
+  }
+
+  const Problem& p_;
+  const Operands& operands_;
+  Numbers x_;
+  Numbers w_;
+  Numbers y_;
+  Numbers result_;
+};
+
+}  // namespace marvin::cpu
+
+// ==== convolution/cublas.hpp =========================================================================================
+// Plans from cuBLASLt, for problems that are plain matrix products.
+
+namespace marvin::cublas {
+
+inline void check(cublasStatus_t status) {
+  if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt failed: ", cublasLtGetStatusString(status));
+}
+
+// Threads may share it. It is never destroyed, because cuBLASLt may be unloaded before a global net is.
+inline cublasLtHandle_t handle_of(const Device& device) {
+  static std::mutex mutex;
+  static auto* const handles = new std::map<int, cublasLtHandle_t>;
+  const std::lock_guard lock(mutex);
+  cublasLtHandle_t& handle = (*handles)[device.id()];
+  device.select();
+  if (!handle) check(cublasLtCreate(&handle));
+  return handle;
+}
+
+constexpr cudaDataType_t data_type(Element element) {
+  return element == Element::Half       ? CUDA_R_16F
+         : element == Element::BFloat16 ? CUDA_R_16BF
+         : element == Element::Float    ? CUDA_R_32F
+                                        : CUDA_R_64F;
+}
+
+// cuBLAS is column-major, so it sees every tensor transposed: y' = w x', x' = w' y', and w' = x' y.
+class Product {
+ public:
+  Product(const Device& device, const Problem& problem, Constraints constraints)
+      : p_(problem),
+        handle_(handle_of(device)),
+        x_(layout(p_.in_channels, p_.in_rows())),
+        w_(layout(p_.in_channels, p_.out_channels)),
+        y_(layout(p_.out_channels, p_.out_rows())) {
+    const cublasComputeType_t arithmetic = kCompute == Element::Double                      ? CUBLAS_COMPUTE_64F
+                                           : kStorage == Element::Float && constraints.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                                                            : CUBLAS_COMPUTE_32F;
+    cublasLtMatmulDesc_t operation = nullptr;
+    check(cublasLtMatmulDescCreate(&operation, arithmetic, data_type(kCompute)));
+    operation_.reset(operation);
+    set(CUBLASLT_MATMUL_DESC_TRANSA, p_.unknown == Unknown::Output ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, p_.unknown == Unknown::Filter ? CUBLAS_OP_T : CUBLAS_OP_N);
+    const bool rectify = p_.epilogue.rectify;
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, p_.epilogue.bias ? (rectify ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS)
+                                                        : (rectify ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT));
+  }
+
+  // Each as its bytes.
+  Names algorithms() const {
+    constexpr int kConsidered = 8;
+    cublasLtMatmulPreference_t raw = nullptr;
+    check(cublasLtMatmulPreferenceCreate(&raw));
+    const Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy> preference(raw);
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
+      check(cublasLtMatmulPreferenceSetAttribute(raw, name, &value, sizeof value));
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, std::uint64_t{32} << 20);
+    // The other schemes add partial sums in 16 bits, or in no fixed order.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+    for (const auto name : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+                            CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+      prefer(name, std::uint32_t{16});
+    }
+    std::array<cublasLtMatmulHeuristicResult_t, kConsidered> found{};
+    int count = 0;
+    const auto [a, b, c] = in_order<cublasLtMatrixLayout_t>(x_.get(), w_.get(), y_.get());
+    check(cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), a, b, c, c, raw, kConsidered, found.data(), &count));
+    Names recipes(count);
+    for (int i = 0; i < count; ++i) recipes[i] = bytes_of(found[i]);
+    return recipes;
+  }
+
+  void run(const cublasLtMatmulHeuristicResult_t& algorithm, const Queue& queue, const Operands& operands, void* workspace) {
+    const ComputeT alpha = 1;
+    const ComputeT beta = p_.epilogue.accumulate || p_.epilogue.addend;
+    if (p_.epilogue.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, static_cast<const void*>(operands.bias));
+    const auto [a_layout, b_layout, c_layout] = in_order<cublasLtMatrixLayout_t>(x_.get(), w_.get(), y_.get());
+    const auto [a, b, c] = in_order(operands.x, operands.w, operands.y);
+    check(cublasLtMatmul(handle_, operation_.get(), &alpha, a, a_layout, b, b_layout, &beta,
+                         p_.epilogue.addend ? operands.addend : c, c_layout, c, c_layout, &algorithm.algo, workspace,
+                         algorithm.workspaceSize, queue.stream));
+  }
+
+ private:
+  using MatrixLayout = Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+
+  static MatrixLayout layout(Index rows, Index columns) {
+    cublasLtMatrixLayout_t raw = nullptr;
+    check(cublasLtMatrixLayoutCreate(&raw, data_type(kStorage), rows, columns, rows));
+    return MatrixLayout(raw);
+  }
+
+  template <class T>
+  void set(cublasLtMatmulDescAttributes_t name, T value) {
+    check(cublasLtMatmulDescSetAttribute(operation_.get(), name, static_cast<const void*>(&value), sizeof value));
+  }
+
+  // The left factor, the right factor, the result.
+  template <class T>
+  std::array<T, 3> in_order(T x, T w, T y) const {
+    if (p_.unknown == Unknown::Output) return {w, x, y};
+    return p_.unknown == Unknown::Input ? std::array{w, y, x} : std::array{x, y, w};
+  }
+
+  Problem p_;
+  cublasLtHandle_t handle_;
+  MatrixLayout x_;
+  MatrixLayout w_;
+  MatrixLayout y_;
+  Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy> operation_;
+};
+
+// cuBLASLt lets the bytes of an algorithm be stored, for the same version of the library.
+inline Plan restore(const Device& device, const Problem& problem, Constraints constraints, const std::string& recipe) {
+  const auto algorithm = ByteReader(recipe).read<cublasLtMatmulHeuristicResult_t>("the algorithm");
+  const auto product = std::make_shared<Product>(device, problem, constraints);
+  return {recipe, static_cast<Index>(algorithm.workspaceSize),
+          [=](const Queue& queue, const Operands& operands, char* workspace) { product->run(algorithm, queue, operands, workspace); }};
+}
+
+inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
+  const Epilogue& epilogue = problem.epilogue;
+  if (!problem.window.is_pointwise() || problem.groups > 1 || epilogue.gate || (epilogue.accumulate && epilogue.addend)) return {};
+  std::vector<Engine::Draft> drafts;
+  for (const std::string& recipe : Product(device, problem, constraints).algorithms()) {
+    drafts.emplace_back([&device, problem, constraints, recipe] {
+      return restore(device, problem, constraints, recipe);
+    });
+  }
+  return drafts;
+}
+
+inline constexpr Engine kEngine{"cublas", propose, restore};
+
+}  // namespace marvin::cublas
+
+// ==== convolution/cudnn_backend.hpp ==================================================================================
+// A small owner for the descriptors of cuDNN's backend API, and a pool of handles.
+
+#if CUDART_VERSION < 12030 || CUDNN_MAJOR != 9
+#error "Marvin needs CUDA 12.3 or newer, and cuDNN 9."
+#endif
+
+namespace marvin::cudnn {
+
+inline void check(cudnnStatus_t status) {
+  if (status == CUDNN_STATUS_SUCCESS) return;
+  std::array<char, 512> detail{};
+  cudnnGetLastErrorString(detail.data(), detail.size());
+  fail("cuDNN failed: ", cudnnGetErrorString(status), ' ', detail.data());
+}
+
+// A handle serves one thread at a time. None is ever destroyed: plans may refer to theirs, and cuDNN may be
+// unloaded before a global net's destructor runs.
+class Handle {
+ public:
+  explicit Handle(const Device& device) : device_(device.id()) {
+    device.select();
+    if (const std::lock_guard lock(pool().mutex); !pool().idle[device_].empty()) {
+      handle_ = pool().idle[device_].back();
+      pool().idle[device_].pop_back();
+      return;
+    }
+    check(cudnnCreate(&handle_));
+  }
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+  ~Handle() {
+    const std::lock_guard lock(pool().mutex);
+    pool().idle[device_].push_back(handle_);
+  }
+
+  cudnnHandle_t get() const { return handle_; }
+
+ private:
+  struct Pool {
+    std::mutex mutex;
+    std::map<int, std::vector<cudnnHandle_t>> idle;
+  };
+
+  static Pool& pool() {
+    static auto* const handles = new Pool;
+    return *handles;
+  }
+
+  int device_;
+  cudnnHandle_t handle_ = nullptr;
+};
+
+// Setters chain, and a descriptor keeps alive those that it refers to.
+class Descriptor {
+ public:
+  using Name = cudnnBackendAttributeName_t;
+
+  explicit Descriptor(cudnnBackendDescriptorType_t type) : state_(std::make_shared<State>()) {
+    cudnnBackendDescriptor_t raw = nullptr;
+    check(cudnnBackendCreateDescriptor(type, &raw));
+    state_->owned.reset(raw);
+  }
+
+  cudnnBackendDescriptor_t raw() const { return state_->owned.get(); }
+
+  template <class T>
+  Descriptor& set(Name name, const std::vector<T>& values) {
+    check(cudnnBackendSetAttribute(raw(), name, type_of<T>(), std::ssize(values), values.data()));
+    return *this;
+  }
+
+  Descriptor& set(Name name, const std::vector<Descriptor>& others) {
+    const std::vector<void*> raws = raws_of(others);
+    check(cudnnBackendSetAttribute(raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, std::ssize(raws), static_cast<const void*>(raws.data())));
+    state_->referred.insert(state_->referred.end(), others.begin(), others.end());
+    return *this;
+  }
+
+  Descriptor& set(Name name, const Descriptor& other) { return set(name, std::vector<Descriptor>(1, other)); }
+
+  template <class T>
+    requires std::is_scalar_v<T>
+  Descriptor& set(Name name, T value) {
+    check(cudnnBackendSetAttribute(raw(), name, type_of<T>(), 1, static_cast<const void*>(&value)));
+    return *this;
+  }
+
+  Descriptor& finalize() {
+    check(cudnnBackendFinalize(raw()));
+    return *this;
+  }
+
+  template <class T>
+  std::vector<T> get(Name name, Index at_most) const {
+    std::vector<T> values(at_most);
+    Index count = 0;
+    check(cudnnBackendGetAttribute(raw(), name, type_of<T>(), at_most, &count, values.data()));
+    values.resize(lesser(count, at_most));
+    return values;
+  }
+
+  std::string get_text(Name name) const {
+    Index length = 0;
+    check(cudnnBackendGetAttribute(raw(), name, CUDNN_TYPE_CHAR, 0, &length, nullptr));
+    const std::vector<char> letters = get<char>(name, length);
+    return {letters.begin(), letters.end()};
+  }
+
+  std::vector<Descriptor> get_descriptors(Name name, cudnnBackendDescriptorType_t type, Index at_most) const {
+    std::vector<Descriptor> found;
+    while (std::ssize(found) < at_most) found.emplace_back(type).state_->referred.push_back(*this);
+    std::vector<void*> raws = raws_of(found);
+    Index count = 0;
+    check(cudnnBackendGetAttribute(raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, at_most, &count, static_cast<void*>(raws.data())));
+    found.erase(found.begin() + lesser(count, at_most), found.end());
+    return found;
+  }
+
+ private:
+  struct State {
+    std::vector<Descriptor> referred;
+    Owned<cudnnBackendDescriptor_t, cudnnBackendDestroyDescriptor> owned;
+  };
+
+  static std::vector<void*> raws_of(const std::vector<Descriptor>& descriptors) {
+    std::vector<void*> raws(descriptors.size());
+    std::transform(descriptors.begin(), descriptors.end(), raws.begin(), [](const Descriptor& d) { return d.raw(); });
+    return raws;
+  }
+
+  static constexpr auto type_for(const bool*) { return CUDNN_TYPE_BOOLEAN; }
+  static constexpr auto type_for(const char*) { return CUDNN_TYPE_CHAR; }
+  static constexpr auto type_for(const int*) { return CUDNN_TYPE_INT32; }
+  static constexpr auto type_for(const Index*) { return CUDNN_TYPE_INT64; }
+  static constexpr auto type_for(const float*) { return CUDNN_TYPE_FLOAT; }
+  static constexpr auto type_for(const double*) { return CUDNN_TYPE_DOUBLE; }
+  static constexpr auto type_for(void* const*) { return CUDNN_TYPE_VOID_PTR; }
+  static constexpr auto type_for(const cudnnHandle_t*) { return CUDNN_TYPE_HANDLE; }
+  static constexpr auto type_for(const cudnnDataType_t*) { return CUDNN_TYPE_DATA_TYPE; }
+  static constexpr auto type_for(const cudnnConvolutionMode_t*) { return CUDNN_TYPE_CONVOLUTION_MODE; }
+  static constexpr auto type_for(const cudnnPointwiseMode_t*) { return CUDNN_TYPE_POINTWISE_MODE; }
+  static constexpr auto type_for(const cudnnGenStatsMode_t*) { return CUDNN_TYPE_GENSTATS_MODE; }
+  static constexpr auto type_for(const cudnnBackendHeurMode_t*) { return CUDNN_TYPE_HEUR_MODE; }
+  static constexpr auto type_for(const cudnnBackendNumericalNote_t*) { return CUDNN_TYPE_NUMERICAL_NOTE; }
+  static constexpr auto type_for(const cudnnBackendBehaviorNote_t*) { return CUDNN_TYPE_BEHAVIOR_NOTE; }
+
+  template <class T>
+  static constexpr cudnnBackendAttributeType_t type_of() {
+    return type_for(static_cast<const T*>(nullptr));
+  }
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace marvin::cudnn
+
+// ==== convolution/cudnn.hpp ==========================================================================================
+// Plans from cuDNN: a problem as an operation graph, and the engines that its heuristics offer for it.
+
+namespace marvin::cudnn {
+
+constexpr cudnnDataType_t data_type(Element element) {
+  return element == Element::Half       ? CUDNN_DATA_HALF
+         : element == Element::BFloat16 ? CUDNN_DATA_BFLOAT16
+         : element == Element::Float    ? CUDNN_DATA_FLOAT
+                                        : CUDNN_DATA_DOUBLE;
+}
+
+// NOLINTNEXTLINE(performance-enum-size): cuDNN takes 64-bit identifiers.
+enum Uid : Index { kX = 1, kW, kY, kBias, kAddend, kGate, kFirstVirtual };
+
+// CUDNN_ATTR_OPERATIONGRAPH_HANDLE and CUDNN_ATTR_EXECUTION_PLAN_HANDLE.
+inline constexpr auto kGraphHandle = static_cast<Descriptor::Name>(800);
+inline constexpr auto kPlanHandle = static_cast<Descriptor::Name>(400);
+inline bool use_handle() { return !std::getenv("MARVIN_X_DEVICEPROP"); }
+inline Descriptor properties_of(const Device& device) {
+  return Descriptor(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR).set(CUDNN_ATTR_DEVICEPROP_DEVICE_ID, device.id()).finalize();
+}
+
+class OperationGraph {
+ public:
+  explicit OperationGraph(const Problem& problem) : p_(problem), rank_(is_flat(problem.window) ? 2 : 3) {
+    const Epilogue& epilogue = p_.epilogue;
+    const Uid result = p_.unknown == Unknown::Output ? kY : p_.unknown == Unknown::Input ? kX : kW;
+    // Alone, accumulation is the convolution's own beta. In a chain, that must stay 0.
+    const bool chained = epilogue.is_more_than_accumulate();
+    remaining_ = chained ? epilogue.accumulate + epilogue.addend + epilogue.bias + epilogue.rectify + epilogue.gate : 0;
+    Descriptor latest = next_tensor(result);
+    add_convolution(latest, epilogue.accumulate && !chained);
+    const auto then = [&](cudnnPointwiseMode_t mode, const Descriptor* other) {
+      --remaining_;
+      const Descriptor next = next_tensor(result);
+      add_pointwise(mode, latest, other, next);
+      latest = next;
+    };
+    const auto with = [&](cudnnPointwiseMode_t mode, const Descriptor& other) { then(mode, &other); };
+    if (chained && (epilogue.accumulate || epilogue.addend)) with(CUDNN_POINTWISE_ADD, tensor(kAddend, shape_of(result)));
+    if (epilogue.bias) with(CUDNN_POINTWISE_ADD, tensor(kBias, Shape{1, p_.result_columns()}.extended_to(rank_ + 2)));
+    if (epilogue.rectify) then(CUDNN_POINTWISE_RELU_FWD, nullptr);
+    if (epilogue.gate) with(CUDNN_POINTWISE_RELU_BWD, tensor(kGate, shape_of(result)));
+  }
+
+  // Best first, without those whose arithmetic is not what was asked for.
+  std::vector<Descriptor> configurations(const Device& device, Constraints constraints) const {
+    constexpr Index kConsidered = 48;
+    const Handle handle(device);
+    Descriptor graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
+    if (use_handle()) graph.set(kGraphHandle, handle.get());
+    graph.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations_).finalize();
+    std::vector<Descriptor> found;
+    for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
+      Descriptor heuristics(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+      if (!use_handle()) heuristics.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, properties_of(device));
+      heuristics.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph).set(CUDNN_ATTR_ENGINEHEUR_MODE, mode).finalize();
+      found = heuristics.get_descriptors(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kConsidered);
+      std::erase_if(found, [&](const Descriptor& configuration) { return !is_allowed(configuration, constraints); });
+      if (!found.empty()) break;
+    }
+    return found;
+  }
+
+  static Descriptor engine_of(const Descriptor& configuration) {
+    return configuration.get_descriptors(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
+  }
+
+ private:
+  static bool is_flat(const Window& window) {
+    return window.input.size[0] == 1 && window.output.size[0] == 1 && window.taps.size[0] == 1 && window.padding[0] == 0;
+  }
+
+  static bool is_allowed(const Descriptor& configuration, Constraints constraints) {
+    const auto notes = engine_of(configuration).get<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
+                                                                                 CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
+    const bool rounds_floats = kStorage == Element::Float && !constraints.tf32;
+    return !contains(notes, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) &&
+           !contains(notes, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION) &&
+           !(rounds_floats && contains(notes, CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) &&
+           !(constraints.deterministic && contains(notes, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC));
+  }
+
+  Shape shape_of(Uid uid) const {
+    if (uid == kW) return {p_.out_channels, p_.group_in(), p_.window.taps.shape(rank_)};
+    if (uid == kX) return {p_.items, p_.in_channels, p_.window.input.shape(rank_)};
+    return {p_.items, p_.out_channels, p_.window.output.shape(rank_)};
+  }
+
+  static Descriptor tensor(Index uid, const Shape& shape) {
+    Shape strides(shape.size(), 1);
+    strides[0] = shape.item_size();
+    for (int axis = 2; axis < shape.rank(); ++axis) strides[axis] = shape.from(axis + 1).count() * shape.channels();
+    return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
+        .set(CUDNN_ATTR_TENSOR_DATA_TYPE, data_type(uid >= kFirstVirtual ? kCompute : kStorage))
+        .set(CUDNN_ATTR_TENSOR_DIMENSIONS, shape)
+        .set(CUDNN_ATTR_TENSOR_STRIDES, strides)
+        .set(CUDNN_ATTR_TENSOR_UNIQUE_ID, uid)
+        .set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, Index{16})
+        .set(CUDNN_ATTR_TENSOR_IS_VIRTUAL, uid >= kFirstVirtual)
+        .finalize();
+  }
+
+  // Only the last tensor of the chain reaches memory.
+  Descriptor next_tensor(Uid result) const { return tensor(remaining_ == 0 ? result : kFirstVirtual + remaining_, shape_of(result)); }
+
+  void add_convolution(const Descriptor& result, bool accumulate) {
+    struct Names {
+      cudnnBackendDescriptorType_t type;
+      Descriptor::Name alpha, beta, convolution, x, w, y;
+    };
+#define MARVIN_NAMES(type, prefix, x, w, y) \
+  Names{type, prefix##_ALPHA, prefix##_BETA, prefix##_CONV_DESC, prefix##_##x, prefix##_##w, prefix##_##y}
+    constexpr std::array<Names, 3> kNames{
+        MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD, X, W, Y),
+        MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA, DX, W, DY),
+        MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER, X, DW, DY)};
+#undef MARVIN_NAMES
+    const Window& window = p_.window;
+    const auto axes = [&](const auto& values) { return Shape(values + kAxes - rank_, values + kAxes); };
+    Descriptor convolution(CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR);
+    convolution.set(CUDNN_ATTR_CONVOLUTION_COMP_TYPE, data_type(kCompute))
+        .set(CUDNN_ATTR_CONVOLUTION_CONV_MODE, CUDNN_CROSS_CORRELATION)
+        .set(CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, Index{rank_})
+        .set(CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, axes(window.padding))
+        .set(CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, axes(window.padding))
+        .set(CUDNN_ATTR_CONVOLUTION_DILATIONS, axes(window.dilation))
+        .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, axes(window.stride))
+        .finalize();
+    const Names& names = kNames[static_cast<int>(p_.unknown)];
+    const auto operand = [&](Unknown role, Uid uid) { return p_.unknown == role ? result : tensor(uid, shape_of(uid)); };
+    operations_.push_back(Descriptor(names.type)
+                              .set(names.convolution, convolution)
+                              .set(names.x, operand(Unknown::Input, kX))
+                              .set(names.w, operand(Unknown::Filter, kW))
+                              .set(names.y, operand(Unknown::Output, kY))
+                              .set(names.alpha, ComputeT{1})
+                              .set(names.beta, static_cast<ComputeT>(accumulate))
+                              .finalize());
+  }
+
+  void add_pointwise(cudnnPointwiseMode_t mode, const Descriptor& from, const Descriptor* other, const Descriptor& to) {
+    Descriptor pointwise(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
+    pointwise.set(CUDNN_ATTR_POINTWISE_MODE, mode).set(CUDNN_ATTR_POINTWISE_MATH_PREC, data_type(kCompute)).finalize();
+    Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
+    operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, pointwise);
+    if (mode == CUDNN_POINTWISE_RELU_BWD) {
+      operation.set(CUDNN_ATTR_OPERATION_POINTWISE_DYDESC, from).set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, *other);
+      operation.set(CUDNN_ATTR_OPERATION_POINTWISE_DXDESC, to);
+    } else {
+      operation.set(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, from).set(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, to);
+      if (other) operation.set(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, *other);
+    }
+    operations_.push_back(operation.finalize());
+  }
+
+  const Problem& p_;
+  int rank_;
+  int remaining_ = 0;
+  std::vector<Descriptor> operations_;
+};
+
+inline void execute(const Descriptor& plan, const Problem& problem, const Queue& queue, const Operands& operands, void* workspace) {
+  std::vector<Index> uids{kX, kW, kY};
+  std::vector<void*> pointers{operands.x, operands.w, operands.y};
+  const auto bind = [&](bool used, Uid uid, void* pointer) {
+    if (used) uids.push_back(uid), pointers.push_back(pointer);
+  };
+  const Epilogue& epilogue = problem.epilogue;
+  bind(epilogue.bias, kBias, operands.bias);
+  bind(epilogue.addend, kAddend, operands.addend);
+  bind(epilogue.accumulate && epilogue.is_more_than_accumulate(), kAddend, operands.result(problem.unknown));
+  bind(epilogue.gate, kGate, operands.gate);
+  Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
+  pack.set(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, uids).set(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, pointers);
+  pack.set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, workspace).finalize();
+  const Handle handle(*queue.device);
+  check(cudnnSetStream(handle.get(), queue.stream));
+  const cudnnStatus_t status = cudnnBackendExecute(handle.get(), plan.raw(), pack.raw());
+  cudnnSetStream(handle.get(), cudaStreamLegacy);  // The handle outlives the stream.
+  check(status);
+}
+
+inline Plan finalized(Descriptor plan, const Device& device, const Problem& problem, std::string recipe) {
+  const Handle handle(device);
+  if (use_handle()) plan.set(kPlanHandle, handle.get());
+  else plan.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, properties_of(device));
+  plan.finalize();
+  if (recipe.empty()) recipe = plan.get_text(CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION);
+  return {recipe, plan.get<Index>(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, 1).at(0),
+          [plan, problem](const Queue& queue, const Operands& operands, char* workspace) {
+            execute(plan, problem, queue, operands, workspace);
+          }};
+}
+
+inline bool compiles_at_run_time(const Descriptor& configuration) {
+  return contains(OperationGraph::engine_of(configuration)
+                      .get<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_BEHAVIOR_NOTE_TYPE_COUNT),
+                  CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION);
+}
+
+// A plan that had to be compiled is saved whole. For any other, its rank among the configurations is enough.
+inline Plan build(const Device& device, const Problem& problem, const Descriptor& configuration, Index rank) {
+  Descriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+  plan.set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, configuration);
+  return finalized(plan, device, problem, compiles_at_run_time(configuration) ? "" : text(rank));
+}
+
+inline Plan restore(const Device& device, const Problem& problem, Constraints constraints, const std::string& recipe) {
+  if (const std::optional<double> rank = parse_number(recipe)) {
+    const std::vector<Descriptor> configurations = OperationGraph(problem).configurations(device, constraints);
+    if (*rank < 0 || *rank >= static_cast<double>(configurations.size())) fail("cuDNN no longer offers this plan");
+    return build(device, problem, configurations[static_cast<Index>(*rank)], static_cast<Index>(*rank));
+  }
+  Descriptor plan(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+  plan.set(CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, std::vector<char>(recipe.begin(), recipe.end()));
+  return finalized(plan, device, problem, recipe);
+}
+
+inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
+  if (problem.epilogue.accumulate && problem.epilogue.addend) return {};
+  // Compiling takes up to a second a plan, which a tiny problem would never win back.
+  const bool tiny = problem.flops() < 1e7;
+  int precompiled = tiny ? 4 : 14;
+  int compiled = tiny ? 0 : 3;
+  std::vector<Engine::Draft> drafts;
+  const std::vector<Descriptor> configurations = OperationGraph(problem).configurations(device, constraints);
+  for (Index rank = 0; rank < std::ssize(configurations); ++rank) {
+    if ((compiles_at_run_time(configurations[rank]) ? compiled : precompiled)-- <= 0) continue;
+    drafts.emplace_back([&device, problem, chosen = configurations[rank], rank] { return build(device, problem, chosen, rank); });
+  }
+  return drafts;
+}
+
+inline constexpr Engine kEngine{"cudnn", propose, restore};
+
+}  // namespace marvin::cudnn
+
+// ==== convolution/plan_cache.hpp =====================================================================================
+// The plans that won, on disk, one small file each. It is only a cache: any trouble with it means timing again.
+
+namespace marvin {
+
+class PlanCache {
+ public:
+  // `context` names all that a plan depends on besides its problem: the card, the libraries, the precision.
+  explicit PlanCache(std::string context) : context_(std::move(context)) {
+    const auto variable = [](const char* name) { return std::string(std::getenv(name) ? std::getenv(name) : ""); };
+    if (!variable("HOME").empty()) folder_ = variable("HOME") + "/.cache/marvin";
+    if (!variable("XDG_CACHE_HOME").empty()) folder_ = variable("XDG_CACHE_HOME") + "/marvin";
+    if (!variable("MARVIN_CACHE").empty()) folder_ = variable("MARVIN_CACHE");
+  }
+
+  std::optional<std::string> find(const std::string& problem) const {
+    if (folder_.empty() || !file_exists(path(problem))) return std::nullopt;
+    try {
+      const MappedFile file(path(problem));
+      const std::string plan(file.bytes().substr(lesser(header(problem, "").size(), file.bytes().size())));
+      return file.bytes().starts_with(header(problem, plan)) ? std::optional(plan) : std::nullopt;
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  }
+
+  // False if it could not be written.
+  bool store(const std::string& problem, const std::string& plan) const {
+    if (folder_.empty()) return false;
+    try {
+      OutputFile file(path(problem));
+      file.write(header(problem, plan) + plan);
+      file.commit();
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
+ private:
+  static std::string digest(const std::string& content) {
+    return text(std::hex, std::hash<std::string>()(content) | std::size_t{1} << 63);  // Always 16 digits.
+  }
+
+  std::string path(const std::string& problem) const { return text(folder_, '/', digest(context_ + problem), ".plan"); }
+
+  std::string header(const std::string& problem, const std::string& plan) const {
+    return text(context_, '\n', problem, '\n', digest(plan), '\n');
+  }
+
+  std::string context_;
+  std::string folder_;
+};
+
+}  // namespace marvin
+
+// ==== device/cuda_graph.hpp ==========================================================================================
+// Recording GPU work once, with exactly the dependencies that it has, to replay it with one call.
+
+namespace marvin {
+
+class CudaGraph {
+ public:
+  struct Task {
+    std::function<void(const Queue&)> launch;
+    std::vector<int> after;      // Earlier tasks that must end first.
+    bool awaits_inputs = false;  // It is one kernel that calls await_inputs(), so it may start early.
+  };
+
+  CudaGraph(const Device& device, const std::vector<Task>& tasks) {
+    const Stream stream = make_stream();
+    check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal), "starting a graph");
+    std::vector<Nodes> ends;
+    try {
+      record(Queue{&device, stream.get()}, tasks, ends);
+    } catch (...) {
+      end_capture(stream.get());
+      cudaGetLastError();
+      throw;
+    }
+    const Graph graph = end_capture(stream.get());
+    check(graph ? cudaSuccess : cudaErrorStreamCaptureInvalidated, "recording a graph");
+    for (std::size_t i = 0; device.properties().major >= 9 && i < tasks.size(); ++i) {
+      if (tasks[i].awaits_inputs && !std::getenv("MARVIN_X_NO_PDL")) let_start_early(graph.get(), tasks, ends, i);
+    }
+    cudaGraphExec_t executable = nullptr;
+    check(cudaGraphInstantiate(&executable, graph.get()), "instantiating a graph");
+    executable_.reset(executable);
+  }
+
+  // One task over and over, each after the last.
+  static std::vector<Task> chain(const Task& task, int repeats) {
+    std::vector<Task> tasks(repeats, task);
+    for (int i = 1; i < repeats; ++i) tasks[i].after = {i - 1};
+    return tasks;
+  }
+
+  void launch(cudaStream_t stream = cudaStreamLegacy) const {
+    check(cudaGraphLaunch(executable_.get(), stream), "launching a graph");
+  }
+
+ private:
+  using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
+  using Nodes = std::vector<cudaGraphNode_t>;
+
+  // Setting the stream's dependencies before each task gives any graph shape without further streams or events.
+  static void record(const Queue& queue, const std::vector<Task>& tasks, std::vector<Nodes>& ends) {
+    for (const Task& task : tasks) {
+      Nodes before;
+      for (const int earlier : task.after) before.insert(before.end(), ends[earlier].begin(), ends[earlier].end());
+      continue_after(queue.stream, before);
+      task.launch(queue);
+      ends.push_back(latest_nodes(queue.stream));
+    }
+    Nodes all;
+    for (const Nodes& nodes : ends) all.insert(all.end(), nodes.begin(), nodes.end());
+    continue_after(queue.stream, all);  // Capture ends only when every branch is joined.
+  }
+
+  static void continue_after(cudaStream_t stream, Nodes& nodes) {
+    std::sort(nodes.begin(), nodes.end());
+    nodes.erase(std::unique(nodes.begin(), nodes.end()), nodes.end());
+    check(MARVIN_WITH_EDGES(cudaStreamUpdateCaptureDependencies, v2)(stream, nodes.data(), nullptr, nodes.size(),
+                                                                     cudaStreamSetCaptureDependencies),
+          "ordering a graph");
+  }
+
+  static Nodes latest_nodes(cudaStream_t stream) {
+    cudaStreamCaptureStatus status{};
+    const cudaGraphNode_t* nodes = nullptr;
+    const cudaGraphEdgeData* edges = nullptr;
+    std::size_t count = 0;
+    check(MARVIN_WITH_EDGES(cudaStreamGetCaptureInfo, v3)(stream, &status, nullptr, nullptr, &nodes, &edges, &count),
+          "reading a graph");
+    return {nodes, nodes + count};
+  }
+
+  static Graph end_capture(cudaStream_t stream) {
+    cudaGraph_t graph = nullptr;
+    cudaStreamEndCapture(stream, &graph);
+    return Graph(graph);
+  }
+
+  // Turns the edge from the task's latest predecessor into a programmatic one, which hides the launch latency.
+  static void let_start_early(cudaGraph_t graph, const std::vector<Task>& tasks, const std::vector<Nodes>& ends,
+                              std::size_t task) {
+    const std::vector<int>& after = tasks[task].after;
+    if (after.empty() || ends[task].size() != 1) return;
+    const Nodes& from = ends[*std::max_element(after.begin(), after.end())];
+    cudaGraphNodeType type{};
+    if (from.size() != 1 || cudaGraphNodeGetType(from[0], &type) != cudaSuccess || type != cudaGraphNodeTypeKernel) return;
+    cudaGraphEdgeData edge{};
+    edge.from_port = cudaGraphKernelNodePortProgrammatic;
+    edge.type = cudaGraphDependencyTypeProgrammatic;
+    check(MARVIN_WITH_EDGES(cudaGraphRemoveDependencies, v2)(graph, from.data(), ends[task].data(), nullptr, 1),
+          "removing a graph's edge");
+    check(MARVIN_WITH_EDGES(cudaGraphAddDependencies, v2)(graph, from.data(), ends[task].data(), &edge, 1),
+          "adding a graph's edge");
+  }
+
+  Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;
+};
+
+}  // namespace marvin
+
+// ==== convolution/trial.hpp ==========================================================================================
+// Random operands on which the plans for one problem are timed, and checked against the definition.
+
+namespace marvin {
+
+struct NoiseKernel {
+  Random random;
+  StorageT* data;
+
+  MARVIN_HOST_DEVICE void operator()(Index pack) const {
+    const std::uint64_t bits = random.bits(pack);
+    Pack values;
+    MARVIN_EACH_LANE(lane) values[lane] = static_cast<std::int8_t>(bits >> 8 * lane) / ComputeT{128};
+    store_pack(data, pack, values);
+  }
+};
+
+// Packs spread over the result, the first and last among them.
+struct Samples {
+  static constexpr int kCount = 64;
+  using Packs = std::array<Pack, kCount>;
+
+  Problem problem;
+  Operands operands;
+  Grid packs;
+  Index spread;  // The threads that share the products of one sample.
+  Pack* found;
+
+  MARVIN_HOST_DEVICE Cell cell(Index sample) const {
+    const Index count = packs.rows * packs.columns;
+    const Index index = sample == 0 ? 0 : sample == 1 ? count - 1 : Random{}.below(count, sample);
+    return {index / packs.columns, index % packs.columns, index};
+  }
+
+  MARVIN_HOST_DEVICE Pack operator()(Cell share) const {
+    return reference::partial_sum(problem, operands, cell(share.column), share.row, spread);
+  }
+
+  MARVIN_HOST_DEVICE void operator()(const Summed<Pack>& sum) const {
+    found[sum.column] = reference::expected(problem, operands, cell(sum.column), sum.total);
+  }
+};
+
+struct ReadSamplesKernel {
+  Samples samples;
+
+  MARVIN_HOST_DEVICE void operator()(Index sample) const {
+    samples.found[sample] = load_pack(samples.operands.result(samples.problem.unknown), samples.cell(sample));
+  }
+};
+
+class Trial {
+ public:
+  Trial(const Device& device, const Problem& problem, Index workspace)
+      : device_(device), problem_(problem), workspace_(device.allocate(workspace)), found_(device.allocate(sizeof expected_)) {
+    const Epilogue& epilogue = problem.epilogue;
+    operands_ = {.x = noise(problem.in_rows() * problem.in_channels),
+                 .w = noise(problem.out_channels * problem.filter_size()),
+                 .y = noise(problem.out_rows() * problem.out_channels),
+                 .bias = epilogue.bias ? noise(problem.result_columns()) : nullptr,
+                 .addend = epilogue.addend ? noise(problem.result_count()) : nullptr,
+                 .gate = epilogue.gate ? noise(problem.result_count()) : nullptr};
+    reset_result();
+    const SumPlan plan({samples().spread, Samples::kCount}, device);
+    const Memory partials = device.allocate(plan.chunks * Index{sizeof expected_});
+    const Memory arrivals = device.allocate(plan.tiles * Index{sizeof(unsigned)});
+    launch_sums({&device}, plan, reinterpret_cast<Pack*>(partials.get()), reinterpret_cast<unsigned*>(arrivals.get()), samples(), samples());
+    device.copy(expected_.data(), found_.get(), sizeof expected_);
+  }
+
+  // Replayed as a graph, so that the host's launch time does not count. One far behind `best` is not timed closely.
+  double milliseconds(const Plan& plan, double best) {
+    run(plan, {&device_});  // Loads the kernels, which must not happen during capture.
+    const double rough = timed(CudaGraph(device_, chain(plan, 1)));
+    if (rough > 1.5 * best + 0.02) return rough;
+    const int repeats = static_cast<int>(std::clamp(0.5 / rough, 1.0, 10.0));
+    const CudaGraph graph(device_, chain(plan, repeats));
+    return std::min({timed(graph), timed(graph), timed(graph)}) / repeats;
+  }
+
+  bool is_right(const Plan& plan, Constraints constraints) {
+    reset_result();
+    run(plan, {&device_});
+    launch_each({&device_}, {Samples::kCount}, ReadSamplesKernel{samples()});
+    Samples::Packs actual;
+    device_.copy(actual.data(), found_.get(), sizeof actual);
+    double error = 0;
+    double size = 0;
+    for (int i = 0; i < Samples::kCount * kLanes; ++i) {
+      const double wanted = expected_[i / kLanes][i % kLanes];
+      error += std::pow(actual[i / kLanes][i % kLanes] - wanted, 2);
+      size += wanted * wanted;
+    }
+    // A few roundings of the result. Floats also get the error of long sums and of Winograd's transforms.
+    const double tolerance = kStorage == Element::BFloat16                   ? 1e-2
+                             : kStorage == Element::Half || constraints.tf32 ? 1.5e-3
+                             : kStorage == Element::Float                    ? 3e-5
+                                                                             : 1e-12;
+    return std::sqrt(error) <= tolerance * std::sqrt(size);
+  }
+
+ private:
+  StorageT* noise(Index count) {
+    auto* data = reinterpret_cast<StorageT*>(memory_.emplace_back(device_.allocate(count * Index{sizeof(StorageT)})).get());
+    launch_each({&device_}, {count / kLanes}, NoiseKernel{Random{}.fork(std::ssize(memory_)), data});
+    return data;
+  }
+
+  void reset_result() {
+    launch_each({&device_}, {problem_.result_count() / kLanes}, NoiseKernel{Random{}, operands_.result(problem_.unknown)});
+  }
+
+  Samples samples() const {
+    return {problem_, operands_, reference::packs_of(problem_), lesser<Index>(problem_.depth(), 4096), reinterpret_cast<Pack*>(found_.get())};
+  }
+
+  void run(const Plan& plan, const Queue& queue) const { plan.run(queue, operands_, workspace_.get()); }
+
+  std::vector<CudaGraph::Task> chain(const Plan& plan, int repeats) const {
+    return CudaGraph::chain({[&](const Queue& queue) { run(plan, queue); }, {}, plan.awaits_inputs}, repeats);
+  }
+
+  double timed(const CudaGraph& graph) {
+    return stopwatch_.milliseconds([&] { graph.launch(); });
+  }
+
+  const Device& device_;
+  const Problem& problem_;
+  Memory workspace_;
+  Memory found_;
+  std::vector<Memory> memory_;
+  Operands operands_;
+  Samples::Packs expected_{};
+  Stopwatch stopwatch_{device_};
+};
+
+}  // namespace marvin
+
+// ==== convolution/tuner.hpp ==========================================================================================
+// Choosing a plan for each problem: from the cache, or else by timing what every engine proposes.
+
+namespace marvin {
+
+struct EpilogueKernel {
+  Epilogue epilogue;
+  Operands operands;
+  StorageT* result;
+
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
+    store_pack(result, cell, finished(load_pack(result, cell), cell, epilogue, operands));
+  }
+};
+
+class Tuner {
+ public:
+  struct Choice {
+    const Engine* engine = nullptr;
+    bool fused = true;  // Otherwise the epilogue is a second pass.
+    Plan plan{};
+
+    std::string name() const { return text(engine->name, fused ? "" : "+epilogue"); }
+  };
+
+  Tuner(const Device& device, const Options& options)
+      : device_(device), console_(*options.console), constraints_{options.deterministic, options.tf32}, cache_(context()) {}
+
+  // The answers are keyed by Problem::key().
+  std::map<std::string, Choice> choose(const std::vector<Problem>& problems) {
+    std::map<std::string, Contest> contests;
+    for (const Problem& problem : problems) contests.try_emplace(problem.key(), Contest{problem});
+    std::vector<Contest*> open;
+    for (auto& [key, contest] : contests) open.push_back(&contest);
+    in_parallel(open, [&](Contest* contest) { restore(*contest); });
+    std::erase_if(open, [](const Contest* contest) { return contest->winner.engine != nullptr; });
+
+    constexpr Index kBuiltAtOnce = 16;  // Enough to keep the threads busy, few enough to show progress.
+    for (Index first = 0, count = std::ssize(open); first < count; first += kBuiltAtOnce) {
+      console_.progress("Timing GPU plans (once)", first, count, "");
+      const std::vector<Contest*> round(open.begin() + first, open.begin() + lesser(count, first + kBuiltAtOnce));
+      in_parallel(round, [&](Contest* contest) { propose(*contest); });
+      std::vector<Candidate*> candidates;
+      for (Contest* contest : round) {
+        for (Candidate& candidate : contest->candidates) candidates.push_back(&candidate);
+      }
+      in_parallel(candidates, [&](Candidate* candidate) { attempt([&] { candidate->plan = candidate->draft(); }); });
+      for (Contest* contest : round) decide(*contest);
+    }
+    if (!open.empty()) console_.progress("Timing GPU plans (once)", std::ssize(open), std::ssize(open), "");
+
+    std::map<std::string, Choice> choices;
+    for (auto& [key, contest] : contests) choices[key] = with_epilogue(contest.problem, contest.winner);
+    return choices;
+  }
+
+ private:
+  static constexpr std::array<const Engine*, 3> kEngines{&cublas::kEngine, &cudnn::kEngine, &reference::kEngine};
+
+  struct Candidate : Choice {
+    Engine::Draft draft;
+    double milliseconds = 0;
+  };
+
+  struct Contest {
+    Problem problem;
+    std::vector<Candidate> candidates{};
+    Choice winner{};
+  };
+
+  std::string context() const {
+    const cudaDeviceProp& card = device_.properties();
+    return text("marvin ", kVersion, ", ", card.name, " with ", card.multiProcessorCount, " SMs, CUDA ", CUDART_VERSION,
+                ", cuDNN ", cudnnGetVersion(), ", cuBLASLt ", cublasLtGetVersion(), ", ", about(kStorage).name,
+                constraints_.tf32 ? ", tf32" : "", constraints_.deterministic ? ", deterministic" : "");
+  }
+
+  template <class Item, class Work>
+  void in_parallel(const std::vector<Item>& items, const Work& work) const {
+    // The costs differ a hundredfold, so each thread takes the next item when it is free.
+    std::atomic<std::size_t> next{0};
+    parallel_for(std::ssize(items), 1, [&](Index /*begin*/, Index /*end*/) {
+      device_.select();
+      for (std::size_t i = next++; i < items.size(); i = next++) work(items[i]);
+    });
+  }
+
+  // The libraries say that they cannot do something by failing.
+  template <class Work>
+  bool attempt(const Work& work) const {
+    try {
+      work();
+      return true;
+    } catch (const Error& error) {
+      if (std::getenv("MARVIN_X_LOG")) fprintf(stderr, "   ! %.150s\n", error.what());
+      cudaGetLastError();
+      return false;
+    }
+  }
+
+  static Problem part_for_engine(Problem problem, bool fused) {
+    if (!fused) problem.epilogue = {.accumulate = problem.epilogue.accumulate};
+    return problem;
+  }
+
+  static Choice with_epilogue(const Problem& problem, Choice choice) {
+    if (choice.fused) return choice;
+    choice.plan.awaits_inputs = false;
+    choice.plan.run = [problem, bare = choice.plan.run](const Queue& queue, const Operands& operands, char* workspace) {
+      bare(queue, operands, workspace);
+      launch_each(queue, reference::packs_of(problem), EpilogueKernel{problem.epilogue, operands, operands.result(problem.unknown)});
+    };
+    return choice;
+  }
+
+  void restore(Contest& contest) const {
+    const std::optional<std::string> stored = cache_.find(contest.problem.key());
+    for (const Engine* engine : kEngines) {
+      for (const bool fused : {true, false}) {
+        const std::string heading = Choice{engine, fused}.name() + '\n';
+        if (!stored || !stored->starts_with(heading)) continue;
+        attempt([&] {
+          const Problem part = part_for_engine(contest.problem, fused);
+          contest.winner = {engine, fused, engine->restore(device_, part, constraints_, stored->substr(heading.size()))};
+        });
+      }
+    }
+  }
+
+  void propose(Contest& contest) const {
+    for (const bool fused : {true, false}) {
+      for (const Engine* engine : kEngines) {
+        if (engine == &reference::kEngine) continue;
+        attempt([&] {
+          for (Engine::Draft& draft : engine->propose(device_, part_for_engine(contest.problem, fused), constraints_)) {
+            contest.candidates.push_back({{engine, fused}, std::move(draft)});
+          }
+        });
+      }
+      if (!contest.problem.epilogue.is_more_than_accumulate()) break;
+    }
+  }
+
+  // The fastest that is right. A repeatable run must not depend on timing, so it takes the first proposed.
+  void decide(Contest& contest) const {
+    const Problem& problem = contest.problem;
+    std::vector<Candidate> candidates = std::move(contest.candidates);
+    std::erase_if(candidates, [](const Candidate& c) { return !c.plan.run || c.plan.workspace > Constraints::kWorkspace; });
+    Index workspace = 0;
+    for (const Candidate& candidate : candidates) workspace = greater(workspace, candidate.plan.workspace);
+    Trial trial(device_, problem, workspace);
+
+    double best = std::numeric_limits<double>::infinity();
+    std::multimap<double, const Candidate*> ranking;
+    for (Candidate& candidate : candidates) {
+      const auto time = [&] { candidate.milliseconds = trial.milliseconds(with_epilogue(problem, candidate).plan, best); };
+      if (!constraints_.deterministic && !attempt(time)) continue;
+      best = lesser(best, candidate.milliseconds);
+      ranking.emplace(candidate.milliseconds, &candidate);
+    }
+    device_.wait();  // An error that has killed the context is not one plan's to swallow.
+
+    contest.winner = {&reference::kEngine, true, reference::restore(device_, problem, constraints_, "")};
+    std::string log;
+    std::set<std::string> seen;
+    for (const auto& [milliseconds, candidate] : ranking) {
+      std::string n = candidate->name() + (candidate->engine == &cudnn::kEngine && candidate->plan.recipe.size() > 9 ? "(rt)" : "");
+      if (seen.insert(n).second) log += text(' ', n, candidate->plan.recipe.size() < 9 ? "#" + candidate->plan.recipe : "", '=', fixed_text(milliseconds * 1000, 1));
+    }
+    for (const auto& [milliseconds, candidate] : ranking) {
+      bool right = false;
+      attempt([&, candidate = candidate] { right = trial.is_right(with_epilogue(problem, *candidate).plan, constraints_); });
+      if (!right) log += " WRONG:" + candidate->name();
+      if (!right) continue;
+      contest.winner = *candidate;
+      cache_.store(problem.key(), contest.winner.name() + '\n' + contest.winner.plan.recipe);
+      break;
+    }
+    if (std::getenv("MARVIN_X_LOG")) fprintf(stderr, "%s |%d|%s\n", problem.key().c_str(), (int)candidates.size(), log.c_str());
+  }
+
+  const Device& device_;
+  Console& console_;
+  Constraints constraints_;
+  PlanCache cache_;
+};
+
+}  // namespace marvin
+
+// ==== steps/convolve.hpp =============================================================================================
+// Convolutions and matrix products as steps. How each is computed is settled after all are known.
+
+namespace marvin {
+
+using OperandValues = OperandsOf<Value*>;
+
+struct PendingConvolution {
+  Problem problem;
+  OperandValues values;
+  Value* workspace = nullptr;
+  Tuner::Choice choice{};
+
+  void run(const Queue& queue) const {
+    const auto data = [](const Value* value) { return value ? value->data<StorageT>() : nullptr; };
+    const Operands operands{data(values.x), data(values.w), data(values.y), data(values.bias), data(values.addend), data(values.gate)};
+    if (!queue.device->is_gpu()) return cpu::Convolver(problem, operands).run();
+    choice.plan.run(queue, operands, workspace ? workspace->address() : nullptr);
+  }
+};
+
+inline void add_convolution_step(Steps& steps, const Problem& problem, const OperandValues& values) {
+  Value* result = values.result(problem.unknown);
+  for (Value* value : {values.x, values.w, values.y, values.bias, values.addend, values.gate}) {
+    if (value && value != result) steps.also_reads(value);
+  }
+  steps.also_writes(result);
+  const auto pending = std::make_shared<PendingConvolution>(PendingConvolution{problem, values});
+  Step& step = steps.add([pending](const Queue& queue) { pending->run(queue); });
+  step.convolution = pending;
+  step.flops = problem.flops();
+}
+
+// Computes the `unknown` one of x, w and y. The epilogue follows from the operands that are given.
+inline void convolve(Steps& steps, Unknown unknown, const Geometry& geometry, const OperandValues& values, bool rectify = false) {
+  Value* result = values.result(unknown);
+  Problem problem{geometry, unknown, {result->begun, values.addend != nullptr, values.bias != nullptr, rectify, values.gate != nullptr}};
+  result->begun = result->is_gradient;
+  result->gated = values.gate != nullptr;
+
+  // The libraries index with 32 bits, so a larger batch goes in parts.
+  const Index x_item = geometry.window.input.positions * geometry.in_channels;
+  const Index y_item = geometry.window.output.positions * geometry.out_channels;
+  const Index most_items = greater<Index>(1, INT32_MAX / greater(x_item, y_item));
+  if (geometry.items <= most_items) return add_convolution_step(steps, problem, values);
+  for (Index first = 0; first < geometry.items; first += most_items) {
+    problem.items = lesser(most_items, geometry.items - first);
+    const auto part = [&](Value* whole, Index item_size) {
+      const Index offset = first * item_size * Index{sizeof(StorageT)};
+      return whole ? steps.graph.part_of(whole, Format::dense({problem.items, item_size}), offset) : nullptr;
+    };
+    const Index result_item = unknown == Unknown::Output ? y_item : x_item;
+    add_convolution_step(steps, problem, {part(values.x, x_item), values.w, part(values.y, y_item), values.bias,
+                                          part(values.addend, result_item), part(values.gate, result_item)});
+    problem.epilogue.accumulate |= unknown == Unknown::Filter;
+  }
+}
+
+// Gives each convolution its plan, and the workspace that the plan needs.
+inline void choose_plans(Graph& graph, std::vector<Step>& steps) {
+  std::vector<Problem> problems;
+  for (const Step& step : steps) {
+    if (step.convolution) problems.push_back(step.convolution->problem);
+  }
+  if (!graph.model.device.is_gpu() || problems.empty()) return;
+  const auto choices = Tuner(graph.model.device, graph.model.options).choose(problems);
+  for (Step& step : steps) {
+    if (!step.convolution) continue;
+    const Plan& plan = (step.convolution->choice = choices.at(step.convolution->problem.key())).plan;
+    step.awaits_inputs = plan.awaits_inputs;
+    if (plan.workspace == 0) continue;
+    step.writes.push_back(step.convolution->workspace = graph.add_value(Format::array<char>(plan.workspace), "workspace"));
+  }
+}
+
+}  // namespace marvin
+
+// ==== layers/linear.hpp ==============================================================================================
+// What Convolution, Deconvolution and InnerProduct share: one product, a bias, and whatever rewrites fuse into it.
+
+namespace marvin {
+
+struct Linear : Layer {
+  enum Input : std::uint8_t { kData, kWeight, kBias, kAddend };
+
+  Index num_output = 0;
+  bool bias_term = true;
+  ParameterSettings weight_settings;
+  ParameterSettings bias_settings{.filler = ParameterSettings::Filler::Constant, .lr_mult = 2};
+
+  Geometry geometry;
+  bool transposed = false;  // The layer's input is the geometry's y.
+  bool rectifies = false;
+  double useful_flops = 0;  // Without padding.
+
+  void describe(Attributes& attributes) override {
+    attributes.add("num_output", num_output, {.doc = "Output channels.", .min = 1, .max = kMaxAxis, .required = "4"});
+    attributes.add("bias_term", bias_term, {.doc = "Whether a bias is added."});
+    weight_settings.describe(attributes, "weight");
+    bias_settings.describe(attributes, "bias");
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
+  double flops() const override { return useful_flops; }
+
+  // Filters come in whole packs, as the channels that they make do.
+  static Format filters(const Shape& shape) {
+    Format format = Format::packed(shape);
+    format.spare_items = round_up(shape.items(), kLanes) - shape.items();
+    return format;
+  }
+
+  void declare(Graph& graph, const Format& weight, const Shape& weight_in_file, const Shape& bias_in_file) {
+    in.resize(kAddend + 1);
+    in[kWeight] = graph.parameter(*this, {"weight", weight, weight_settings, weight_in_file});
+    if (bias_term) in[kBias] = graph.parameter(*this, {"bias", Format::packed({1, num_output}), bias_settings, bias_in_file});
+    useful_flops = 2 * static_cast<double>(geometry.out_rows()) * static_cast<double>(weight_in_file.count());
+  }
+
+  OperandValues operands(Value* input, Value* weight, Value* output) const {
+    return transposed ? OperandValues{output, weight, input} : OperandValues{input, weight, output};
+  }
+
+  void forward(Steps& steps) override {
+    OperandValues values = operands(in[kData], in[kWeight], out[0]);
+    values.bias = in[kBias];
+    values.addend = in[kAddend];
+    convolve(steps, transposed ? Unknown::Input : Unknown::Output, geometry, values, rectifies);
+  }
+
+  // Applies the ReLU's gradient in place, where `gate` is given, and passes the result on to an addend and a bias.
+  static MARVIN_HOST_DEVICE Pack prepare(Cell cell, PackIn dy, PackIn gate, StorageT* gated, PackOut addend) {
+    Pack values = dy[cell];
+    if (gate) store_pack(gated, cell, values = gated_by(gate[cell], values));
+    if (addend) addend.put(cell, values);
+    return values;
+  }
+
+  static MARVIN_HOST_DEVICE void store_total(const Summed<Pack>& sum, PackOut total) { total.put(sum.column, sum.total); }
+
+  void backward(Steps& steps) override {
+    Value* dy = steps.gradient(out[0]);
+    Value* gate = rectifies && !dy->gated ? out[0] : nullptr;
+    Value* gated = gate ? dy : nullptr;
+    Value* addend = steps.gradient(in[kAddend]);
+    if (Value* bias = steps.gradient(in[kBias]); bias && !bias->begun) {
+      steps.sums(dy->packs(), steps.bind<prepare>(dy, gate, gated, addend), steps.bind<store_total>(bias));
+    } else if (gate || addend) {
+      steps.each<prepare>(dy->packs(), dy, gate, gated, addend);
+    }
+
+    if (Value* dx = steps.gradient(in[kData])) {
+      steps.begin(this, "input gradient");
+      OperandValues values = operands(dx, in[kWeight], dy);
+      // The first consumer is the last to add to the gradient, so it can gate the whole sum.
+      const bool gates_cheaply = geometry.groups == 1 && (transposed || geometry.window.has_unit_stride());
+      if (in[kData]->rectified && in[kData]->consumers.back() == this && gates_cheaply) values.gate = in[kData];
+      convolve(steps, transposed ? Unknown::Output : Unknown::Input, geometry, values);
+    }
+    if (Value* dw = steps.gradient(in[kWeight])) {
+      steps.begin(this, "weight gradient");
+      convolve(steps, Unknown::Filter, geometry, operands(in[kData], dw, dy));
+    }
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/convolution.hpp =========================================================================================
+// Convolution, and Deconvolution, which is its transpose.
+
+namespace marvin {
+
+// How a window widens the extent of the input that each position depends on.
+inline std::vector<Field> field_through(const Window& window, std::vector<Field> field) {
+  for (int axis = 0, slot = kAxes - static_cast<int>(field.size()); slot >= 0 && slot < kAxes; ++axis, ++slot) {
+    Field& f = field[axis];
+    f = {f.size + (window.taps.size[slot] - 1) * window.dilation[slot] * f.gap, f.gap * window.stride[slot],
+         f.offset - window.padding[slot] * f.gap};
+  }
+  return field;
+}
+
+struct Convolution : Linear {
+  WindowSettings window;
+  Index group = 1;
+
+  void describe(Attributes& attributes) override {
+    constexpr double kMax = WindowSettings::kLargest;
+    attributes.add("window", window.size, {.doc = "The filter's size per spatial axis.", .min = 1, .max = kMax, .required = "[3, 3]"});
+    attributes.add("stride", window.stride, {.doc = "The step between windows.", .min = 1, .max = kMax});
+    attributes.add("padding", window.padding, {.doc = "Zeros on both sides of each axis.", .min = 0, .max = kMax});
+    attributes.add("upscale", window.dilation, {.doc = "Dilation: the step between taps.", .min = 1, .max = kMax, .alias = "dilation"});
+    attributes.add("group", group, {.doc = "Independent groups of channels; as many as channels is depthwise.", .min = 1});
+    Linear::describe(attributes);
+    attributes.ignore({"fwdAlgo", "bwdDataAlgo", "bwdFilterAlgo"});
+  }
+
+  void connect(Graph& graph) override {
+    using Sizing = WindowSettings::Sizing;
+    const Shape& input = in[kData]->shape;
+    if (input.channels() % group != 0 || num_output % group != 0) {
+      fail("\"group\" is ", group, ", which must divide both the ", input.channels(), " input channels and the ", num_output, " outputs");
+    }
+    const int rank = input.spatial().rank();
+    const Window slide = window.over(input.spatial(), transposed ? Sizing::Transposed : Sizing::RoundDown);
+    const Index x_channels = transposed ? num_output : input.channels();
+    const Index y_channels = transposed ? input.channels() : num_output;
+    geometry = {input.items(), round_up(x_channels, kLanes), round_up(y_channels, kLanes), 1, slide};
+    out[0]->set(Format::packed({input.items(), num_output, (transposed ? slide.input : slide.output).shape(rank)}));
+    out[0]->field = transposed ? std::vector<Field>{} : field_through(slide, in[kData]->field);
+
+    const Shape shape{y_channels, x_channels / group, slide.taps.shape(rank)};
+    Format format = filters(shape);
+    if (group > 1) format.pitch = shape.channels();
+    declare(graph, format, shape, Shape{1, num_output}.extended_to(shape.rank()));
+    if (x_channels % kLanes == 0 && y_channels % kLanes == 0) {
+      geometry.groups = group;
+    } else if (group > 1) {
+      in[kWeight] = graph.derive(*this, {in[kWeight]}, block_diagonal(shape));
+    }
+  }
+
+  // Padding lanes would fall into the last group, so such groups run as one, with zeros between them.
+  Rearrange block_diagonal(const Shape& grouped) const {
+    const Format whole = filters(grouped.with(1, grouped.channels() * group));
+    return {whole, [strides = whole.strides(), outputs = grouped.items() / group, inputs = grouped.channels()](
+                       Index filter, Index channel, Index tap) { return strides(filter, filter / outputs * inputs + channel, tap); }};
+  }
+};
+
+struct Deconvolution : Convolution {
+  Deconvolution() { transposed = true; }
+};
+
+inline const Register<Convolution> kConvolution{
+    "Convolution", {.doc = "Cross-correlates 1, 2 or 3 spatial axes with learned filters. The output size rounds down."}};
+
+inline const Register<Deconvolution> kDeconvolution{
+    "Deconvolution", {.doc = "The transpose of Convolution. The output size is (input - 1) * stride + window - 2 * padding."}};
+
+}  // namespace marvin
+
+// ==== layers/dropout.hpp =============================================================================================
+// Dropout: in training, zeroes numbers at random and scales up the rest.
+
+namespace marvin {
+
+struct Dropout : Layer {
+  double rate = 0.5;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("dropout_rate", rate, {.doc = "The chance of a zero.", .min = 0, .max = 0.999, .alias = "dropout_ratio"});
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
+
+  // The mask is never stored: it is drawn again, from the same batch number.
+  struct Mask {
+    static constexpr int kBits = 16;
+
+    Random random;
+    unsigned threshold;
+    ComputeT scale;
+
+    MARVIN_HOST_DEVICE Pack apply(Pack values, Index batch, Index pack) const {
+      const Random stream = random.fork(batch);
+      const std::uint64_t bits[] = {stream.bits(2 * pack), stream.bits(2 * pack + 1)};
+      MARVIN_EACH_LANE(lane) {
+        const auto draw = static_cast<std::uint16_t>(bits[lane / 4] >> kBits * (lane % 4));
+        values[lane] = draw < threshold ? 0 : values[lane] * scale;
+      }
+      return values;
+    }
+  };
+
+  Mask mask(Graph& graph) const {
+    const double used = graph.trains() ? rate : 0;
+    return {graph.model.random(*entry, text(share)), static_cast<unsigned>(std::lround(used * (1 << Mask::kBits))),
+            static_cast<ComputeT>(1 / (1 - used))};
+  }
+
+  static MARVIN_HOST_DEVICE void drop(Cell cell, Mask mask, const Index* batch, PackIn from, PackOut to) {
+    to.put(cell, mask.apply(from[cell], *batch, cell));
+  }
+
+  // After a ReLU, the output is positive exactly where both let the gradient through.
+  static MARVIN_HOST_DEVICE void pass_where_positive(Cell cell, ComputeT scale, PackIn y, PackIn dy, PackOut dx) {
+    dx.put(cell, gated_by(y[cell], dy[cell]) * scale);
+  }
+
+  void forward(Steps& steps) override { steps.each<drop>(in[0]->packs(), mask(steps.graph), steps.graph.clock(), in[0], out[0]); }
+
+  void backward(Steps& steps) override {
+    Value* dy = steps.gradient(out[0]);
+    Value* dx = steps.gradient(in[0]);
+    if (!in[0]->rectified) return steps.each<drop>(dx->packs(), mask(steps.graph), steps.graph.clock(), dy, dx);
+    steps.gating(dx, [&] { steps.each<pass_where_positive>(dx->packs(), mask(steps.graph).scale, out[0], dy, dx); });
+  }
+};
+
+inline const Register<Dropout> kDropout{
+    "Dropout", {.doc = "In training, zeroes each number at random and divides the rest by 1 - rate. In testing, nothing."}};
+
+}  // namespace marvin
+
+// ==== steps/convert.hpp ==============================================================================================
+// The layers that the planner adds: conversions between layouts, and copies of responses that are kept.
+
+namespace marvin {
+
+// Turns a dense value into a packed one or the reverse. Each direction is the other's gradient.
+struct Convert : Layer {
+  Format target;  // It may have another shape with the same elements.
+
+  explicit Convert(Format format) : target(std::move(format)) {}
+
+  // A thread takes one pack. Neighbours take neighbouring positions, which suits the dense side.
+  struct Place {
+    Divisor packs;
+    Index channels;
+    Index positions;
+
+    struct Found {
+      Index pack;
+      Index dense;
+      Index lanes;
+    };
+
+    MARVIN_HOST_DEVICE Found operator()(Cell cell) const {
+      const auto [item, column] = packs.divide(cell.row);
+      return {(item * positions + cell.column) * packs + column, (item * channels + column * kLanes) * positions + cell.column,
+              channels - column * kLanes};
+    }
+  };
+
+  static MARVIN_HOST_DEVICE void pack(Cell cell, const Place& place, In dense, PackOut packed) {
+    const auto at = place(cell);
+    Pack values;
+    MARVIN_EACH_LANE(lane) values[lane] = lane < at.lanes ? dense[at.dense + lane * place.positions] : 0;
+    packed.put(at.pack, values);
+  }
+
+  static MARVIN_HOST_DEVICE void unpack(Cell cell, const Place& place, PackIn packed, Out dense, bool checks, Fault fault) {
+    const auto at = place(cell);
+    const Pack values = packed[at.pack];
+    MARVIN_EACH_LANE(lane) {
+      if (lane >= at.lanes) continue;
+      if (checks && !is_finite(values[lane])) fault.report(values[lane]);
+      dense.put(at.dense + lane * place.positions, values[lane]);
+    }
+  }
+
+  static MARVIN_HOST_DEVICE void copy(Index i, In from, Out to, bool checks, Fault fault) {
+    if (checks && !is_finite(from[i])) fault.report(from[i]);
+    to.put(i, from[i]);
+  }
+
+  // Any pair of layouts but packed to packed.
+  static void move(Steps& steps, Value* from, Value* to, bool checks = false) {
+    const std::string complaint = text("response ", quote(from->name), " holds {}, which is not a finite number");
+    if (!from->is_packed() && !to->is_packed()) return steps.each<copy>({from->shape.count()}, from, to, checks, complaint);
+    const Value& packed = from->is_packed() ? *from : *to;
+    const Place place{packed.pitch / kLanes, packed.shape.channels(), packed.shape.positions()};
+    const Grid grid{packed.shape.items() * place.packs, place.positions};
+    if (to->is_packed()) return steps.each<pack>(grid, place, from, to);
+    steps.each<unpack>(grid, place, from, to, checks, complaint);
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+  bool narrows_input() const override { return target.is_packed(); }
+  void connect(Graph& /*graph*/) override { out[0]->set(target); }
+  void forward(Steps& steps) override { move(steps, in[0], out[0]); }
+  void backward(Steps& steps) override { move(steps, steps.gradient(out[0]), steps.gradient(in[0])); }
+};
+
+inline Value* Graph::in_layout(Value* value, Layout layout, const Layer& user) {
+  if (!value || layout == Layout::Any || layout == value->layout) return value;
+  Value*& converted = converted_[value];
+  const Format format = layout == Layout::Packed ? Format::packed(value->shape) : Format::dense(value->shape);
+  if (!converted) converted = derive(user, {value}, Convert(format));
+  return converted;
+}
+
+// As one more reader of a response, it is all that stops rewrites from fusing that response away.
+struct Keep : Layer {
+  Value* copy;
+  bool checks;
+
+  Keep(Value* target, bool must_be_finite) : copy(target), checks(must_be_finite) {}
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+  void forward(Steps& steps) override { Convert::move(steps, in[0], copy, checks); }
+};
+
+}  // namespace marvin
+
+// ==== layers/data_order.hpp ==========================================================================================
+// Which items make up a batch, and how each is cropped and flipped. A function of the batch's number alone.
+
+namespace marvin {
+
+struct Pick {
+  static constexpr Index kZeros = -1;
+
+  Index item;
+  int start[kAxes];
+  bool flip;
+};
+
+struct DataOrder {
+  Index items = 1;
+  Index batch_size = 1;
+  Random random{};
+  bool trains = false;
+  bool shuffles = false;
+  bool wraps = false;  // Batches run on across the end of the data. Otherwise they are dropped there, or padded.
+  bool mirrors = false;
+  int slack[kAxes] = {};   // By how much an item is larger than its crop.
+  int border[kAxes] = {};  // Zeros around it, which a random crop may reach into.
+
+  MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const { return batch % divide_up(items, batch_size) * batch_size; }
+  MARVIN_HOST_DEVICE Index real_items(Index batch) const { return lesser(batch_size, items - first_in_testing(batch)); }
+
+  MARVIN_HOST_DEVICE Index item(Index batch, Index slot) const {
+    if (!trains) {
+      const Index position = first_in_testing(batch) + slot;
+      return position < items || wraps ? position % items : Pick::kZeros;
+    }
+    const Index per_pass = wraps || items < batch_size ? items : items / batch_size * batch_size;
+    const Index served = batch * batch_size + slot;
+    return shuffles ? random.fork(served / per_pass).shuffled(served % per_pass, items) : served % per_pass;
+  }
+
+  MARVIN_HOST_DEVICE Pick pick(Index batch, Index slot) const {
+    const Random draws = random.fork(-1 - batch).fork(slot);
+    Pick pick{item(batch, slot), {}, trains && mirrors && draws.below(2, kAxes) == 1};
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const int choices = slack[axis] + 2 * border[axis] + 1;
+      pick.start[axis] = trains ? static_cast<int>(draws.below(choices, axis)) - border[axis] : slack[axis] / 2;
+    }
+    return pick;
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/data_gather.hpp =========================================================================================
+// From stored items to a batch: choosing, cropping, flipping, subtracting the mean and scaling, in one pass.
+
+namespace marvin {
+
+struct Gather {
+  // A thread takes kLanes numbers that lie this far apart, so that its neighbours read and write next to it.
+  static constexpr Index kSpacing = 32;
+
+  Element element = Element::Float;
+  Index stored_size = 1;  // Of one item, before and after cropping.
+  Index size = 1;
+  bool reshapes = false;  // It crops or flips.
+  Extent stored{};
+  Extent cropped{};
+  int flip_axis = kAxes - 1;
+  bool mean_is_cropped = true;
+  ComputeT scale = 1;
+  ComputeT mean = 0;
+  bool will_narrow = false;  // Some layer takes the batch as StorageT.
+
+  Index columns() const { return divide_up(size, kSpacing * kLanes) * kSpacing; }
+
+  // Where in the stored item a number of the cropped one comes from.
+  MARVIN_HOST_DEVICE Index source(const Pick& pick, Index offset) const {
+    Point point = cropped.point(offset);  // Its "item" is the channel.
+    bool inside = true;
+    MARVIN_UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) {
+      point.at[axis] = pick.start[axis] + (pick.flip && axis == flip_axis ? cropped.size[axis] - 1 - point.at[axis] : point.at[axis]);
+      inside &= stored.holds(axis, point.at[axis]);
+    }
+    return inside ? stored.row(point) : Window::kOutside;
+  }
+
+  // With the type known for the whole loop, the loads overlap.
+  MARVIN_HOST_DEVICE Pack load(const char* items, Index first, const Lanes<Index, kLanes>& offsets) const {
+    Pack values;
+    const auto load_all = [&](Element type) {
+      MARVIN_EACH_LANE(lane) values[lane] = load_as<ComputeT>(type, items, first + greater<Index>(offsets[lane], 0));
+    };
+    element == Element::UInt8 ? load_all(Element::UInt8) : element == Element::Float ? load_all(Element::Float) : load_all(element);
+    return values;
+  }
+
+  static MARVIN_HOST_DEVICE void run(Cell cell, const Gather& self, const Pick* picks, const char* items, const char* mapped,
+                                     In mean_file, Out batch, Fault bad_value) {
+    constexpr ComputeT kHalfOverflows = 65520;
+    const Pick pick = picks[cell.row];
+    const Index first = cell.column / kSpacing * kSpacing * kLanes + cell.column % kSpacing;
+    Lanes<Index, kLanes> sources;
+    MARVIN_EACH_LANE(lane) {
+      const Index offset = first + lane * kSpacing;
+      sources[lane] = offset >= self.size || pick.item == Pick::kZeros ? Window::kOutside : self.reshapes ? self.source(pick, offset) : offset;
+    }
+    const Pack values = self.load(items ? items : mapped, greater<Index>(pick.item, 0) * self.stored_size, sources);
+    MARVIN_EACH_LANE(lane) {
+      const Index offset = first + lane * kSpacing;
+      if (offset >= self.size) continue;
+      ComputeT value = 0;
+      if (sources[lane] != Window::kOutside) {
+        value = (values[lane] - (mean_file ? mean_file[self.mean_is_cropped ? offset : sources[lane]] : 0)) * self.scale - self.mean;
+      }
+      if (!is_finite(value) || (kStorage == Element::Half && self.will_narrow && std::abs(value) >= kHalfOverflows)) bad_value.report(value);
+      batch.put(cell.row * self.size + offset, value);
+    }
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/data_stream.hpp =========================================================================================
+// Batches that are not on the device: read ahead on worker threads into pinned memory, and copied across meanwhile.
+
+namespace marvin {
+
+class DataStream : public Feed {
+ public:
+  // The batches on their way at once. Batch b lies at items (b % kDepth) * batch_size onward of each ring.
+  static constexpr Index kDepth = 3;
+
+  // Fills one item of each ring. It is called on several threads at once.
+  using Read = std::function<void(Index batch, Index slot, const std::vector<char*>& targets)>;
+
+  DataStream(const Device& device, std::vector<Value*> rings, Index batch_size, Read read)
+      : device_(device), rings_(std::move(rings)), batch_size_(batch_size), read_(std::move(read)) {}
+
+  void before_batch(Index batch) override {
+    if (device_.is_gpu() && !stream_) stream_ = make_stream();
+    for (Index next = batch; next < batch + kDepth; ++next) request(next);
+    Slot& slot = slots_[batch % kDepth];
+    slot.loading.get();
+    slot.arrived.hold_up(cudaStreamLegacy);
+  }
+
+  void after_batch(Index batch) override { slots_[batch % kDepth].consumed.set({&device_}); }
+
+ private:
+  struct Slot {
+    Index batch = -1;
+    std::vector<Memory> pinned;
+    Marker arrived;
+    Marker consumed;
+    std::shared_future<void> loading;  // Last, so that its destructor waits before the others go.
+  };
+
+  Index item_bytes(std::size_t ring) const { return rings_[ring] ? rings_[ring]->bytes() / (kDepth * batch_size_) : 0; }
+
+  void request(Index batch) {
+    Slot& slot = slots_[batch % kDepth];
+    if (slot.batch == batch) return;
+    if (slot.loading.valid()) slot.loading.wait();
+    while (slot.pinned.size() < rings_.size()) slot.pinned.push_back(device_.allocate_pinned(item_bytes(slot.pinned.size()) * batch_size_));
+    slot.batch = batch;
+    slot.loading = std::async(std::launch::async, [this, &slot] { load(slot); });
+  }
+
+  void load(Slot& slot) {
+    device_.select();
+    slot.arrived.wait();
+    parallel_for(batch_size_, 1, [&](Index begin, Index end) {
+      std::vector<char*> targets(rings_.size());
+      for (Index item = begin; item < end; ++item) {
+        for (std::size_t i = 0; i < rings_.size(); ++i) targets[i] = rings_[i] ? slot.pinned[i].get() + item * item_bytes(i) : nullptr;
+        read_(slot.batch, item, targets);
+      }
+    });
+    slot.consumed.hold_up(stream_.get());
+    for (std::size_t i = 0; i < rings_.size(); ++i) {
+      const Index bytes = item_bytes(i) * batch_size_;
+      if (rings_[i]) device_.copy_later(rings_[i]->address() + slot.batch % kDepth * bytes, slot.pinned[i].get(), bytes, stream_.get());
+    }
+    slot.arrived.set({&device_, stream_.get()});
+  }
+
+  const Device& device_;
+  std::vector<Value*> rings_;
+  Index batch_size_;
+  Read read_;
+  Stream stream_;
+  std::array<Slot, kDepth> slots_;
+};
+
+}  // namespace marvin
+
+// ==== layers/data.hpp ================================================================================================
+// What every layer with a data set shares. One of them only has to say what its items are.
+
+namespace marvin {
+
+struct DataLayer : Layer {
+  // All the items of one output.
+  struct Column {
+    Record items;        // Without data, read() supplies them.
+    std::string file{};  // For messages.
+    bool random = false;  // Made up, for --shape.
+  };
+
+  Index batch_size = 64;
+  bool shuffles = true;
+  bool mirrors = false;
+  bool streams = false;
+  bool wraps = false;
+  Shape crop;
+  Shape crop_padding{0};
+  Names mean_files;
+  std::vector<ComputeT> scales;
+  std::vector<ComputeT> means;
+
+  std::vector<Column> columns;
+  std::vector<Gather> gathers;
+  std::vector<Value*> stores;  // Null on the CPU, which reads a file where it is mapped.
+  std::vector<Value*> mean_values;
+  DataOrder order;
+  Source* source = nullptr;
+  bool streaming = false;
+
+  // Called only for the outputs that the command needs and that the caller has not replaced.
+  virtual Column open(Model& model, std::size_t output) = 0;
+
+  // Writes one item of each column that has no data of its own, where its target is not null.
+  // It is called on several threads at once. `random` differs each time that the item is served.
+  virtual void read(Index /*item*/, Random /*random*/, const std::vector<char*>& /*targets*/) const {}
+
+  void describe(Attributes& attributes) override {
+    attributes.add("batch_size", batch_size, {.doc = "Items in a batch.", .min = 1, .max = kMaxAxis});
+    attributes.add("random", shuffles, {.doc = "Shuffles for each pass of training. Testing is always in order."});
+    attributes.add("file_mean", mean_files, {.doc = "Per output, a file with one item, of the full or the cropped size, to subtract."});
+    attributes.add("scale", scales, {.doc = "Per output, a factor that follows."});
+    attributes.add("mean", means, {.doc = "Per output, a number to subtract last."});
+    attributes.add("size_crop", crop, {.doc = "Crops the outputs that have the first one's spatial size: at random in training, centrally in testing.", .min = 1, .max = WindowSettings::kLargest});
+    attributes.add("crop_padding", crop_padding, {.doc = "Zeros around each item that a random crop may reach into.", .min = 0, .max = WindowSettings::kLargest});
+    attributes.add("mirror", mirrors, {.doc = "In training, flips half of those items along the second spatial axis."});
+    attributes.add("stream", streams, {.doc = "Reads batches from the host even if the data would fit on the GPU."});
+  }
+
+  static Column open_file(const Model& model, const std::string& name) {
+    const std::string path = model.file.locate(name);
+    return {read_tensor(path), path};
+  }
+
+  void connect(Graph& graph) override {
+    open_columns(graph.model);
+    const Shape& first = leading().items.shape;
+    order = {first.items(), batch_size, graph.model.random(*entry, "order"), graph.trains(), shuffles, wraps, mirrors};
+    source = &graph.sources.emplace_back(Source{entry, first.items(), batch_size});
+    if (!graph.trains()) source->real_items = graph.add_value(Format::array<Index>(1));
+    if (graph.trains() && !shuffles && !wraps && first.items() > batch_size && first.items() % batch_size != 0) {
+      graph.model.notice_once(text(entry->place(), ": warning: without shuffling, the last ", first.items() % batch_size,
+                                   " items are left over and never trained on"));
+    }
+    gathers.resize(out.size());
+    mean_values.resize(out.size());
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      if (out[i]) connect_output(graph, i);
+    }
+    store_columns(graph);
+  }
+
+  const Column& leading() const { return columns[std::find_if(out.begin(), out.end(), std::identity()) - out.begin()]; }
+
+  void open_columns(Model& model) {
+    const Options& options = model.options;
+    const Names& names = entry->out;
+    const auto shaped = std::find_if(names.begin(), names.end(), [&](const std::string& name) { return options.shapes.contains(name); });
+    columns.resize(out.size());
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      if (!out[i]) continue;
+      if (options.inputs.contains(names[i])) {
+        columns[i] = {read_tensor(options.inputs.at(names[i])), options.inputs.at(names[i])};
+      } else if (shaped != names.end()) {
+        columns[i] = made_up(options.shapes.at(*shaped), options.shapes.contains(names[i]) ? options.shapes.at(names[i]) : Shape{});
+      } else {
+        columns[i] = open(model, i);
+      }
+      Shape& shape = columns[i].items.shape;
+      if (shape.empty() || shape.count() == 0) fail(quote(columns[i].file), " holds no items: its shape is ", shape);
+      shape = shape.extended_to(greater(2, shape.item_size() == 1 ? leading().items.shape.rank() : 0));
+      if (shape.items() == leading().items.shape.items()) continue;
+      fail(quote(columns[i].file), " has ", shape.items(), " items, but ", quote(leading().file), " has ", leading().items.shape.items());
+    }
+  }
+
+  // Bytes, as images are stored. An output without a shape of its own is a label.
+  Column made_up(const Shape& first, const Shape& own) {
+    constexpr Index kBatches = 4;
+    batch_size = first.items();
+    mean_files.clear();
+    crop.clear();
+    return {{"", Element::UInt8, (own.empty() ? Shape{1} : own).with(0, kBatches * batch_size)}, "--shape", true};
+  }
+
+  void connect_output(Graph& graph, std::size_t i) {
+    const Record& items = columns[i].items;
+    Gather& gather = gathers[i];
+    Shape shape = items.shape.with(0, batch_size);
+    const Shape spatial = shape.spatial();
+    const bool is_image = spatial == leading().items.shape.spatial() && (i == 0 || spatial.count() > 1);
+    if (is_image && !crop.empty()) shape = {batch_size, shape.channels(), cropped(spatial)};
+    gather = {items.element, items.shape.item_size(), shape.item_size()};
+    gather.reshapes = is_image && !spatial.empty() && (shape.spatial() != spatial || (graph.trains() && (mirrors || crop_padding != Shape{0})));
+    if (gather.reshapes) set_up_crop(gather, spatial, shape.spatial());
+    if (i < scales.size()) gather.scale = scales[i];
+    if (i < means.size()) gather.mean = means[i];
+    if (columns[i].random) gather.scale = ComputeT{1} / 128, gather.mean = 1;
+    if (i < mean_files.size() && !mean_files[i].empty()) load_mean(graph, i);
+    out[i]->set(Format::dense(shape, kCompute));  // Exact, in case they are labels.
+    out[i]->source = source;
+    out[i]->field.resize(spatial.size());
+  }
+
+  Shape cropped(const Shape& spatial) const {
+    Shape size = crop.rank() == 1 ? Shape(spatial.size(), crop[0]) : crop;
+    if (size.rank() != spatial.rank() || !std::equal(size.begin(), size.end(), spatial.begin(), std::less_equal())) {
+      fail("\"size_crop\" is ", crop, ", but the items of ", quote(leading().file), " have the spatial size ", spatial);
+    }
+    return size;
+  }
+
+  void set_up_crop(Gather& gather, const Shape& stored, const Shape& wanted) {
+    const int rank = stored.rank();
+    if (crop_padding.rank() != 1 && crop_padding.rank() != rank) fail("\"crop_padding\" is ", crop_padding, ", for ", rank, " spatial axes");
+    gather.stored = Extent(stored);
+    gather.cropped = Extent(wanted);
+    gather.flip_axis = kAxes - rank + lesser(1, rank - 1);
+    for (int axis = 0; axis < rank; ++axis) {
+      order.slack[kAxes - rank + axis] = static_cast<int>(stored[axis] - wanted[axis]);
+      order.border[kAxes - rank + axis] = static_cast<int>(crop_padding[axis % crop_padding.rank()]);
+    }
+  }
+
+  void load_mean(Graph& graph, std::size_t i) {
+    const Column mean = open_file(graph.model, mean_files[i]);
+    const Index count = mean.items.shape.count();
+    gathers[i].mean_is_cropped = count == gathers[i].size;
+    if (count != gathers[i].size && count != gathers[i].stored_size) {
+      fail("the mean ", quote(mean.file), " is ", mean.items.shape, ", but an item of ", quote(columns[i].file), " is ", columns[i].items.shape.from(1));
+    }
+    mean_values[i] = graph.lasting(Format::dense({count}, kCompute));
+    mean_values[i]->initialise = [mean](const Device& device, Value& self) { upload(device, mean.items, self); };
+  }
+
+  // Data stays on the GPU, in its file's type, while all of it takes at most a quarter of the card.
+  void store_columns(Graph& graph) {
+    Model& model = graph.model;
+    const auto key_of = [](const Column& column) { return "data/" + real_path(column.file); };
+    Index bytes = 0;
+    for (const auto& [key, value] : model.shared_values()) bytes += key.starts_with("data/") ? value.bytes() : 0;
+    streaming = streams;
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      if (!out[i] || columns[i].random) continue;
+      streaming |= !columns[i].items.data;
+      if (!model.shared_values().contains(key_of(columns[i]))) bytes += columns[i].items.bytes();
+    }
+    streaming |= model.device.is_gpu() && bytes > model.data_budget;
+    streaming &= !leading().random;
+
+    stores.resize(out.size());
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      const Record& items = columns[i].items;
+      if (!out[i]) continue;
+      if (columns[i].random) {
+        stores[i] = graph.table<std::uint8_t>(items.bytes(), [&items] { return random_bytes(items); });
+        stores[i]->name = "data/random";
+        if (items.shape.item_size() == 1 || i > 0) gathers[i].scale = 1, gathers[i].mean = 0, stores[i]->initialise = nullptr;
+      } else if (streaming) {
+        stores[i] = graph.lasting(Format::dense(items.shape.with(0, DataStream::kDepth * batch_size), items.element));
+      } else if (model.device.is_gpu()) {
+        stores[i] = model.shared(key_of(columns[i]), Format::dense(items.shape, items.element));
+        stores[i]->initialise = [items](const Device& device, Value& self) { device.copy(self.start, items.data, items.bytes()); };
+      }
+    }
+    if (streaming) graph.feeds.push_back(std::make_unique<DataStream>(model.device, stores, batch_size, std::bind_front(&DataLayer::stream_item, this)));
+  }
+
+  static std::vector<std::uint8_t> random_bytes(const Record& items) {
+    std::vector<std::uint8_t> bytes(items.bytes());
+    for (Index i = 0; i < std::ssize(bytes); ++i) bytes[i] = static_cast<std::uint8_t>(Random{}.bits(i));
+    return bytes;
+  }
+
+  void stream_item(Index batch, Index slot, std::vector<char*> targets) const {
+    const Index item = order.item(batch, slot);
+    if (item == Pick::kZeros) return;
+    for (std::size_t i = 0; i < targets.size(); ++i) {
+      const Record& items = columns[i].items;
+      if (targets[i] && items.data) std::memcpy(std::exchange(targets[i], nullptr), items.data + item * items.item_bytes(), items.item_bytes());
+    }
+    read(item, order.random.fork(order.trains ? batch * batch_size + slot : item), targets);
+  }
+
+  static MARVIN_HOST_DEVICE void choose(Index slot, const DataOrder& order, bool streaming, const Index* batch, Pick* picks, Index* real_items) {
+    Pick pick = order.pick(*batch, slot);
+    if (streaming && pick.item != Pick::kZeros) pick.item = *batch % DataStream::kDepth * order.batch_size + slot;
+    picks[slot] = pick;
+    if (real_items && slot == 0) *real_items = order.real_items(*batch);
+  }
+
+  void forward(Steps& steps) override {
+    Value* picks = steps.scratch(Format::array<Pick>(batch_size));
+    steps.each<choose>({batch_size}, order, streaming, steps.graph.clock(), picks, source->real_items);
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      if (!out[i] || out[i]->consumers.empty()) continue;
+      Gather gather = gathers[i];
+      gather.will_narrow = std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(), [](const Layer* layer) { return layer->narrows_input(); });
+      steps.each<Gather::run>({batch_size, gather.columns()}, gather, picks, stores[i], stores[i] ? nullptr : columns[i].items.data, mean_values[i], out[i],
+                              text(quote(columns[i].file), " gives the value {}, which is not finite or is too large for this build's precision"));
+    }
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/file_data.hpp ===========================================================================================
+// MemoryData and DiskData: items from tensor files. They differ only in how a pass over the data ends.
+
+namespace marvin {
+
+struct MemoryData : DataLayer {
+  Names files;
+  std::string label_file;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("file_data", files, {.doc = "A .tensor or .npy file for each output.", .required = R"(["images.tensor", "labels.tensor"])"});
+    attributes.add("file_label", label_file, {.doc = "One more file, for the last output."});
+    DataLayer::describe(attributes);
+  }
+
+  Column open(Model& model, std::size_t output) override {
+    const std::size_t count = files.size() + !label_file.empty();
+    if (count != out.size()) fail("it names ", count, " files for ", out.size(), " outputs");
+    return open_file(model, output < files.size() ? files[output] : label_file);
+  }
+};
+
+inline const Register<MemoryData> kMemoryData{
+    "MemoryData", {.doc = "Serves batches from files of any element type, as (x - file_mean) * scale - mean. "
+                          "A pass of training serves as many whole batches as there are.",
+                   .min_inputs = 0, .max_inputs = 0, .outputs = LayerType::Outputs::Many, .phase = Training}};
+
+}  // namespace marvin
+
+// ==== layers/inner_product.hpp =======================================================================================
+// InnerProduct: every output from the whole item.
+
+namespace marvin {
+
+struct InnerProduct : Linear {
+  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+
+  void connect(Graph& graph) override {
+    const Shape input = in[kData]->shape;
+    // The weights take the order of the packed input, unless that would be mostly padding.
+    const bool flatten = input.channels() <= kLanes / 2 && input.positions() > 1;
+    in[kData] = graph.in_layout(in[kData], flatten ? Layout::Dense : Layout::Packed, *this);
+    if (flatten) in[kData] = graph.derive(*this, {in[kData]}, Convert(Format::packed({input.items(), input.item_size()})));
+
+    out[0]->set(Format::packed(Shape{input.items(), num_output}.extended_to(input.rank())));
+    for (std::size_t axis = 0; axis < out[0]->field.size(); ++axis) {
+      Field& field = out[0]->field[axis];
+      field = {field.size + static_cast<double>(input[axis + 2] - 1) * field.gap, 0, field.offset};
+    }
+    geometry = {input.items(), in[kData]->stored_item_size(), out[0]->pitch};
+    const Shape& item = in[kData]->shape;
+    declare(graph, filters({num_output, item.channels(), item.positions()}), {num_output, input.item_size()}, {num_output});
+  }
+};
+
+inline const Register<InnerProduct> kInnerProduct{
+    "InnerProduct", {.doc = "Multiplies the flattened item by a learned matrix. The output keeps the input's rank."}};
+
+}  // namespace marvin
+
+// ==== layers/softmax.hpp =============================================================================================
+// Softmax over the channels of each item and position.
+
+namespace marvin {
+
+// The rows of a loop in which a team works through the channels of one item and position, in any layout.
+struct ChannelRows {
+  Divisor positions;
+  Index channels;
+
+  explicit ChannelRows(const Shape& shape) : positions(shape.positions()), channels(shape.channels()) {}
+  ChannelRows() = default;
+
+  static Grid grid(const Shape& shape) { return {shape.items() * shape.positions(), shape.channels()}; }
+};
+
+// The channels of one item and position.
+struct Channels {
+  Team team;
+  Index item;
+  Index position;
+  Index count;
+
+  MARVIN_HOST_DEVICE Channels(Team members, const ChannelRows& rows) : team(members), count(rows.channels) {
+    const auto [n, p] = rows.positions.divide(team.row);
+    item = n;
+    position = p;
+  }
+
+  MARVIN_HOST_DEVICE ComputeT read(const In& tensor, Index channel) const { return tensor(item, channel, position); }
+  MARVIN_HOST_DEVICE void put(const Out& tensor, Index channel, ComputeT value) const { tensor.put(item, channel, position, value); }
+
+  // A packed tensor has the padded channel count as its position's stride; a dense one has 1.
+  MARVIN_HOST_DEVICE void clear_padding(const Out& tensor) const {
+    for (Index c = count + team.member; c < tensor.strides.position; c += team.size) put(tensor, c, 0);
+  }
+};
+
+// This member's share of the channels.
+#define MARVIN_EACH_CHANNEL(c, channels) \
+  for (Index c = (channels).team.member; (c) < (channels).count; (c) += (channels).team.size)
+
+struct Normaliser {
+  ComputeT largest;
+  ComputeT sum = 0;
+
+  MARVIN_HOST_DEVICE Normaliser(const Channels& channels, const In& x) : largest(channels.read(x, 0)) {
+    MARVIN_EACH_CHANNEL(c, channels) largest = greater(largest, channels.read(x, c));
+    largest = channels.team.max(largest);
+    MARVIN_EACH_CHANNEL(c, channels) sum += std::exp(channels.read(x, c) - largest);
+    sum = channels.team.sum(sum);
+  }
+
+  MARVIN_HOST_DEVICE ComputeT probability(ComputeT x) const { return std::exp(x - largest) / sum; }
+  MARVIN_HOST_DEVICE ComputeT log_probability(ComputeT x) const { return x - largest - std::log(sum); }
+};
+
+struct Softmax : Layer {
+  void describe(Attributes& attributes) override { attributes.ignore({"stable_gradient"}); }
+  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+  void connect(Graph& /*graph*/) override { out[0]->set(Format::dense(in[0]->shape)); }
+
+  static MARVIN_HOST_DEVICE void normalise(Team team, const ChannelRows& rows, In x, Out y) {
+    const Channels channels(team, rows);
+    const Normaliser normaliser(channels, x);
+    MARVIN_EACH_CHANNEL(c, channels) channels.put(y, c, normaliser.probability(channels.read(x, c)));
+  }
+
+  static MARVIN_HOST_DEVICE void pass_back(Team team, const ChannelRows& rows, In y, In dy, Out dx) {
+    const Channels channels(team, rows);
+    ComputeT dot = 0;
+    MARVIN_EACH_CHANNEL(c, channels) dot += channels.read(y, c) * channels.read(dy, c);
+    dot = team.sum(dot);
+    MARVIN_EACH_CHANNEL(c, channels) channels.put(dx, c, channels.read(y, c) * (channels.read(dy, c) - dot));
+    channels.clear_padding(dx);
+  }
+
+  void forward(Steps& steps) override {
+    steps.teams<normalise>(ChannelRows::grid(in[0]->shape), ChannelRows(in[0]->shape), in[0], out[0]);
+  }
+
+  void backward(Steps& steps) override {
+    steps.teams<pass_back>(ChannelRows::grid(in[0]->shape), ChannelRows(in[0]->shape), out[0], steps.gradient(out[0]),
+                           steps.gradient(in[0]));
+  }
+};
+
+inline const Register<Softmax> kSoftmax{
+    "Softmax", {.doc = "Turns the channels of each item and position into probabilities. Followed by a multinomial Loss, "
+                       "the two are computed as one stable step."}};
+
+}  // namespace marvin
+
+// ==== layers/loss_rows.hpp ===========================================================================================
+// What every kind of loss does alike: a team works on a row, writes its gradient and leaves a score, and the scores
+// of the real rows are added to the layer's tally.
+
+namespace marvin {
+
+struct alignas(4 * sizeof(ComputeT)) RowScore {
+  ComputeT loss;
+  ComputeT count;  // What the loss is the mean over.
+  ComputeT correct = 0;
+  ComputeT scored = 0;  // What the accuracy is the mean over.
+};
+
+struct Scoring {
+  using Sums = Lanes<double, 4>;
+
+  Index rows_per_item;
+  Index items;
+  Index batch_size;
+  Index period;  // The tally starts again every so many batches; with 0, only when the host clears it.
+
+  static MARVIN_HOST_DEVICE Sums of_row(Index row, const Scoring& self, const RowScore* scores, const Index* real_items) {
+    if (real_items && row >= real_rows(self.items, *real_items, self.batch_size) * self.rows_per_item) return {};
+    const RowScore score = scores[row];
+    return {{score.loss, score.count, score.correct, score.scored}};
+  }
+
+  static MARVIN_HOST_DEVICE void add_up(Summed<Sums> sum, const Scoring& self, const Index* batch, Tally* tally) {
+    const bool restarts = self.period > 0 && *batch % self.period == 0;
+    if (!restarts) sum.total += {{tally->loss, tally->count, tally->correct, tally->scored}};
+    *tally = {sum.total[0], sum.total[1], sum.total[2], sum.total[3]};
+  }
+
+  static void add_to(Value* tally, Steps& steps, Value* scores, const Value& prediction) {
+    const Index rows = scores->shape.items();
+    const Source* source = prediction.source;
+    const Scoring self{rows / prediction.shape.items(), prediction.shape.items(), source ? source->batch_size : 1,
+                       steps.graph.trains() ? steps.train_iter : 0};
+    steps.sums({rows}, steps.bind<of_row>(self, scores, source ? source->real_items : nullptr),
+               steps.bind<add_up>(self, steps.graph.clock(), tally));
+  }
+};
+
+// The factor of a loss's gradient: its weight over its count, times the loss scale.
+MARVIN_HOST_DEVICE inline ComputeT scaled(ComputeT factor, const ComputeT* loss_scale) {
+  return loss_scale ? factor * *loss_scale : factor;
+}
+
+}  // namespace marvin
+
+// ==== layers/loss_classes.hpp ========================================================================================
+// The multinomial loss: one class for each item and position.
+
+namespace marvin {
+
+struct ClassLoss {
+  static constexpr Index kNoLabel = INT64_MIN;
+  static constexpr ComputeT kTiny = std::numeric_limits<ComputeT>::min();
+
+  ChannelRows rows{};
+  bool from_logits = false;  // Otherwise from probabilities.
+  Index ignore_label = kNoLabel;
+  ComputeT smoothing = 0;
+  Index top_k = 1;
+  bool weights_repeat = false;  // The third input has one item.
+  ComputeT factor = 1;
+
+  static MARVIN_HOST_DEVICE void row(Team team, const ClassLoss& self, In x, In labels, In weights, const ComputeT* class_weights,
+                                     const ComputeT* loss_scale, Out dx, RowScore* scores, Fault bad_label) {
+    const Channels channels(team, self.rows);
+    const ComputeT given = labels[team.row];
+    const bool in_range = given >= 0 && given < static_cast<ComputeT>(channels.count) && given == std::floor(given);
+    const bool ignored = given == static_cast<ComputeT>(self.ignore_label);
+    if (!in_range && !ignored) bad_label.report(given);
+    const Index label = in_range ? static_cast<Index>(given) : 0;
+    ComputeT weight = ignored ? 0 : class_weights ? class_weights[label] : 1;
+    if (weights) weight *= weights[((self.weights_repeat ? 0 : channels.item) * channels.count + label) * self.rows.positions + channels.position];
+
+    const Normaliser normaliser(channels, x);
+    const ComputeT of_label = channels.read(x, label);
+    const ComputeT factor = scaled(self.factor, loss_scale) * weight;
+    ComputeT loss = 0;
+    int rivals = 0;
+    MARVIN_EACH_CHANNEL(c, channels) {
+      const ComputeT value = channels.read(x, c);
+      const ComputeT target = (c == label ? 1 - self.smoothing : 0) + self.smoothing / static_cast<ComputeT>(channels.count);
+      rivals += c != label && !(value < of_label);  // A tie or a NaN is no win.
+      if (target > 0) loss -= target * (self.from_logits ? normaliser.log_probability(value) : std::log(greater(value, +kTiny)));
+      if (!dx) continue;
+      const ComputeT slope = self.from_logits ? normaliser.probability(value) - target : value > kTiny ? -target / value : 0;
+      channels.put(dx, c, factor * slope);
+    }
+    if (dx) channels.clear_padding(dx);
+    loss = team.sum(loss);
+    const bool correct = team.sum(rivals) < self.top_k && is_finite(of_label);
+    if (team.member == 0) scores[team.row] = {weight * loss, 1, correct ? weight : 0, static_cast<ComputeT>(!ignored)};
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/loss_pointwise.hpp ======================================================================================
+// Losses that compare each number with its own target.
+
+namespace marvin {
+
+struct PointwiseLoss {
+  enum class Kind : std::uint8_t { SmoothL1, Euclidean };
+
+  struct Term {
+    ComputeT loss;
+    ComputeT slope;
+  };
+
+  ChannelRows rows{};
+  Kind kind = Kind::Euclidean;
+  ComputeT factor = 1;
+
+  // The weight multiplies the difference. The loss is the one that has the original's gradient.
+  MARVIN_HOST_DEVICE Term term(ComputeT x, ComputeT target, ComputeT weight) const {
+    if (weight == 0) return {0, 0};
+    const ComputeT v = weight * (x - target);
+    if (kind == Kind::SmoothL1 && std::abs(v) >= 1) return {(2 * std::abs(v) - 1) / (2 * weight), v / std::abs(v)};
+    return {v * v / (2 * weight), v};
+  }
+
+  static MARVIN_HOST_DEVICE void row(Team team, const PointwiseLoss& self, In x, In target, In weights,
+                                     const ComputeT* loss_scale, Out dx, RowScore* scores) {
+    const Channels channels(team, self.rows);
+    ComputeT loss = 0;
+    MARVIN_EACH_CHANNEL(c, channels) {
+      const Term term = self.term(channels.read(x, c), channels.read(target, c), weights ? channels.read(weights, c) : 1);
+      loss += term.loss;
+      if (dx) channels.put(dx, c, scaled(self.factor, loss_scale) * term.slope);
+    }
+    if (dx) channels.clear_padding(dx);
+    loss = team.sum(loss);
+    if (team.member == 0) scores[team.row] = {loss, static_cast<ComputeT>(channels.count)};
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/loss.hpp ================================================================================================
+// Loss: what training lowers and testing reports.
+
+namespace marvin {
+
+struct Loss : Layer {
+  enum class Mode : std::uint8_t { StableSoftmax, Multinomial, SmoothL1, Euclidean };
+
+  Mode mode = Mode::StableSoftmax;
+  double loss_weight = 1;
+  std::vector<ComputeT> class_weights;
+  ClassLoss classes;
+  Value* tally = nullptr;
+
+  void describe(Attributes& attributes) override {
+    attributes.choose("mode", mode, {"MultinomialLogistic_StableSoftmax", "MultinomialLogistic", "SmoothL1", "EuclideanSSE"},
+                      {.doc = "The kind of loss.", .required = "\"EuclideanSSE\""});
+    attributes.add("loss_weight", loss_weight, {.doc = "Multiplies the gradient, but not the reported loss."});
+    attributes.add("loss_weights", class_weights, {.doc = "Multinomial: a weight for each class."});
+    attributes.ignore({"stable_gradient"});
+  }
+
+  bool has_classes() const { return mode <= Mode::Multinomial; }
+  Layout wants(std::size_t i) const override { return i > 0 && has_classes() ? Layout::Dense : Layout::Any; }
+
+  void connect(Graph& graph) override {
+    in.resize(3);
+    has_classes() ? connect_classes() : connect_pointwise();
+    tally = graph.model.shared(text("tally/", +graph.phase, '/', entry->index), Format::array<Tally>(1));
+    graph.meters.push_back({entry, loss_weight, has_classes(), tally});
+  }
+
+  void connect_classes() {
+    const Shape& shape = in[0]->shape;
+    if (in[1]->shape.count() != shape.items() * shape.positions() || in[1]->shape.items() != shape.items()) {
+      fail("the labels ", quote(in[1]->name), " are ", in[1]->shape, "; the prediction ", shape, " needs one class number for each item and position");
+    }
+    classes.weights_repeat = in[2] && in[2]->shape.count() != shape.count();
+    if (classes.weights_repeat && in[2]->shape.count() != shape.item_size()) {
+      fail("the weights ", quote(in[2]->name), " are ", in[2]->shape, "; they must match the prediction ", shape, " or one item of it");
+    }
+    if (!class_weights.empty() && std::ssize(class_weights) != shape.channels()) {
+      fail("\"loss_weights\" has ", class_weights.size(), " values for ", shape.channels(), " classes");
+    }
+    if (const auto* softmax = producer_of<Softmax>(in[0])) {
+      classes.from_logits = true;
+      in[0] = softmax->in[0];
+    }
+  }
+
+  void connect_pointwise() const {
+    for (const Value* other : {in[1], in[2]}) {
+      if (!other || other->shape.extended_to(kMaxRank) == in[0]->shape.extended_to(kMaxRank)) continue;
+      fail(quote(other->name), " is ", other->shape, ", but the prediction ", quote(in[0]->name), " is ", in[0]->shape);
+    }
+  }
+
+  // One kernel gives the loss and its gradient, so in training it waits until backward.
+  void forward(Steps& steps) override {
+    if (!steps.graph.trains()) backward(steps);
+  }
+
+  void backward(Steps& steps) override {
+    const Shape& shape = in[0]->shape;
+    const Grid grid = ChannelRows::grid(shape);
+    Value* scores = steps.scratch(Format::array<RowScore>(grid.rows));
+    Value* dx = steps.gradient(in[0]);
+    Value* scale = dx ? steps.graph.model.loss_scale() : nullptr;
+    const auto per = [&](Index count) { return static_cast<ComputeT>(loss_weight / static_cast<double>(count)); };
+    if (has_classes()) {
+      classes.rows = ChannelRows(shape);
+      classes.factor = per(grid.rows);
+      steps.teams<ClassLoss::row>(grid, classes, in[0], in[1], in[2], class_weights.empty() ? nullptr : steps.graph.table(class_weights),
+                                  scale, dx, scores,
+                                  text("label {} in ", quote(in[1]->name), " is not a whole number in 0..", shape.channels() - 1));
+    } else {
+      const auto kind = mode == Mode::SmoothL1 ? PointwiseLoss::Kind::SmoothL1 : PointwiseLoss::Kind::Euclidean;
+      steps.teams<PointwiseLoss::row>(grid, PointwiseLoss{ChannelRows(shape), kind, per(shape.count())}, in[0], in[1], in[2], scale, dx, scores);
+    }
+    steps.begin(this, "tally");
+    Scoring::add_to(tally, steps, scores, *in[0]);
+  }
+};
+
+inline const Register<Loss> kLoss{
+    "Loss", {.doc = "Takes a prediction, its labels or targets, and optional weights. Every loss is a mean over the batch.",
+             .min_inputs = 2, .max_inputs = 3, .outputs = LayerType::Outputs::None}};
+
+}  // namespace marvin
+
+// ==== layers/pooling.hpp =============================================================================================
+// Pooling: the maximum or the mean of each window.
+
+namespace marvin {
+
+// A box of coordinates, from `first` up to but not including `end`.
+struct Box {
+  int first[kAxes];
+  int end[kAxes];
+
+  // The real cells of one window.
+  static MARVIN_HOST_DEVICE Box read_by(const Window& window, const Point& out) {
+    Box box{};
+    MARVIN_UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) {
+      box.first[axis] = greater(window.start(out, axis), 0);
+      box.end[axis] = lesser<int>(window.start(out, axis) + window.taps.size[axis], window.input.size[axis]);
+    }
+    return box;
+  }
+
+  // The windows that hold one cell.
+  static MARVIN_HOST_DEVICE Box covering(const Window& window, const Point& in) {
+    Box box{};
+    MARVIN_UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const AxisDivisor& stride = window.stride[axis];
+      const int padded = in.at[axis] + window.padding[axis];
+      box.first[axis] = stride.divide(greater(padded - window.taps.size[axis] + stride, 0)).quotient;
+      box.end[axis] = lesser<int>(stride.divide(padded).quotient + 1, window.output.size[axis]);
+    }
+    return box;
+  }
+};
+
+#define MARVIN_EACH_POINT(point, box, item)                                              \
+  for (Point point{item, {(box).first[0]}}; (point).at[0] < (box).end[0]; ++(point).at[0]) \
+    for ((point).at[1] = (box).first[1]; (point).at[1] < (box).end[1]; ++(point).at[1])    \
+      for ((point).at[2] = (box).first[2]; (point).at[2] < (box).end[2]; ++(point).at[2])
+
+struct Pooling : Layer {
+  enum class Mode : std::uint8_t { Max, AverageInclude, AverageExclude };
+  enum class Rounding : std::uint8_t { Up, Down };
+
+  Mode mode = Mode::Max;
+  Rounding rounding = Rounding::Up;
+  bool global = false;
+  WindowSettings settings{.stride = {}};
+
+  Window window;
+  Value* winners = nullptr;
+
+  void describe(Attributes& attributes) override {
+    constexpr double kMax = WindowSettings::kLargest;
+    attributes.choose("mode", mode, {"max", "average_include", "average_exclude"},
+                      {.doc = "The averages differ in whether padding counts."});
+    attributes.add("global", global, {.doc = "One window over the whole input.", .alias = "global_pooling"});
+    attributes.add("window", settings.size,
+                   {.doc = "The size per spatial axis, unless global.", .min = 1, .max = kMax, .required = global ? nullptr : "[2, 2]"});
+    attributes.add("stride", settings.stride, {.doc = "The step between windows; the window by default.", .min = 1, .max = kMax});
+    attributes.add("padding", settings.padding, {.doc = "Cells on both sides of each axis.", .min = 0, .max = kMax});
+    attributes.choose("rounding", rounding, {"ceil", "floor"}, {.doc = "Of the output size. PyTorch's default is floor."});
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
+
+  void connect(Graph& /*graph*/) override {
+    using Sizing = WindowSettings::Sizing;
+    const Shape& input = in[0]->shape;
+    if (global) settings = {.size = input.spatial()};
+    if (settings.stride.empty()) settings.stride = settings.size;
+    window = settings.over(input.spatial(), rounding == Rounding::Up ? Sizing::RoundUp : Sizing::RoundDown);
+    out[0]->set(Format::packed({input.items(), input.channels(), window.output.shape(input.rank() - 2)}));
+    out[0]->field = field_through(window, in[0]->field);
+  }
+
+  // Which tap of its window each maximum came from, counted from 1. Zero passes no gradient.
+  template <class Tap>
+  struct alignas(sizeof(Tap) * kLanes) Winners : Lanes<Tap, kLanes> {};
+
+  static MARVIN_HOST_DEVICE int tap_number(const Window& window, const Point& out, const Point& in) {
+    const auto along = [&](int axis) { return in.at[axis] - window.start(out, axis); };
+    return 1 + (along(0) * window.taps.size[1] + along(1)) * window.taps.size[2] + along(2);
+  }
+
+  // The first maximum wins. With `gates`, one that is not positive passes no gradient, as the ReLU before it would not.
+  template <class Tap>
+  static MARVIN_HOST_DEVICE void maximum(Cell cell, const Window& window, Index packs, bool gates, PackIn x, PackOut y,
+                                         Winners<Tap>* winners) {
+    const Point out = window.output.point(cell.row);
+    const Box box = Box::read_by(window, out);
+    Pack best{};
+    Lanes<int, kLanes> taps{};
+    bool first = true;
+    MARVIN_EACH_POINT(in, box, out.item) {
+      const Pack values = x[window.input.row(in) * packs + cell.column];
+      const int tap = tap_number(window, out, in);
+      MARVIN_EACH_LANE(lane) {
+        if (first || values[lane] > best[lane] || values[lane] != values[lane]) best[lane] = values[lane], taps[lane] = tap;
+      }
+      first = false;
+    }
+    y.put(cell, best);
+    if (!winners) return;
+    Winners<Tap> found;
+    MARVIN_EACH_LANE(lane) found[lane] = static_cast<Tap>(gates && best[lane] <= 0 ? 0 : taps[lane]);
+    winners[cell] = found;
+  }
+
+  template <class Tap>
+  static MARVIN_HOST_DEVICE void to_winners(Cell cell, const Window& window, Index packs, const Winners<Tap>* winners,
+                                            PackIn dy, PackOut dx) {
+    const Point in = window.input.point(cell.row);
+    const Box box = Box::covering(window, in);
+    Pack sum{};
+    MARVIN_EACH_POINT(out, box, in.item) {
+      const Index at = window.output.row(out) * packs + cell.column;
+      const Winners<Tap> found = winners[at];
+      const Pack values = dy[at];
+      const auto tap = static_cast<Tap>(tap_number(window, out, in));
+      MARVIN_EACH_LANE(lane) sum[lane] += found[lane] == tap ? values[lane] : 0;
+    }
+    dx.put(cell, sum);
+  }
+
+  // Padding may count. The overhang that rounding up adds never does.
+  static MARVIN_HOST_DEVICE ComputeT share_of_one_cell(const Window& window, const Point& out, Mode mode) {
+    int cells = 1;
+    MARVIN_UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const int border = mode == Mode::AverageInclude ? window.padding[axis] : 0;
+      const int start = window.start(out, axis);
+      cells *= greater(0, lesser(start + window.taps.size[axis], window.input.size[axis] + border) - greater(start, -border));
+    }
+    return 1 / static_cast<ComputeT>(greater(cells, 1));
+  }
+
+  static MARVIN_HOST_DEVICE void average(Cell cell, const Window& window, Index packs, Mode mode, PackIn x, PackOut y) {
+    const Point out = window.output.point(cell.row);
+    const Box box = Box::read_by(window, out);
+    Pack sum{};
+    MARVIN_EACH_POINT(in, box, out.item) sum += x[window.input.row(in) * packs + cell.column];
+    y.put(cell, sum * share_of_one_cell(window, out, mode));
+  }
+
+  static MARVIN_HOST_DEVICE void spread(Cell cell, const Window& window, Index packs, Mode mode, PackIn dy, PackOut dx) {
+    const Point in = window.input.point(cell.row);
+    const Box box = Box::covering(window, in);
+    Pack sum{};
+    MARVIN_EACH_POINT(out, box, in.item) {
+      sum += dy[window.output.row(out) * packs + cell.column] * share_of_one_cell(window, out, mode);
+    }
+    dx.put(cell, sum);
+  }
+
+  bool taps_fit_a_byte() const { return window.taps.positions <= UINT8_MAX; }
+
+  template <class Tap>
+  void find_maxima(Steps& steps) {
+    const Grid grid = out[0]->packs();
+    if (in[0]->needs_gradient) winners = steps.scratch(Format::array<Winners<Tap>>(grid.count()));
+    steps.each<maximum<Tap>>(grid, window, grid.columns, in[0]->rectified, in[0], out[0], winners);
+  }
+
+  void forward(Steps& steps) override {
+    if (mode == Mode::Max) return taps_fit_a_byte() ? find_maxima<std::uint8_t>(steps) : find_maxima<int>(steps);
+    steps.each<average>(out[0]->packs(), window, out[0]->packs().columns, mode, in[0], out[0]);
+  }
+
+  void backward(Steps& steps) override {
+    Value* dy = steps.gradient(out[0]);
+    Value* dx = steps.gradient(in[0]);
+    const Grid grid = dx->packs();
+    if (mode != Mode::Max) return steps.each<spread>(grid, window, grid.columns, mode, dy, dx);
+    steps.gating(dx, [&] {
+      taps_fit_a_byte() ? steps.each<to_winners<std::uint8_t>>(grid, window, grid.columns, winners, dy, dx)
+                        : steps.each<to_winners<int>>(grid, window, grid.columns, winners, dy, dx);
+    });
+  }
+};
+
+inline const Register<Pooling> kPooling{
+    "Pooling", {.doc = "The maximum or mean of each window, over 1, 2 or 3 spatial axes. A window with no real cell gives 0."}};
+
+}  // namespace marvin
+
+// ==== cli/terminal.hpp ===============================================================================================
+// The command line's console: results on standard output; notices, and a progress bar, on standard error.
+
+namespace marvin::cli {
+
+class Terminal : public Console {
+ public:
+  Terminal() = default;
+  Terminal(const Terminal&) = delete;
+  Terminal& operator=(const Terminal&) = delete;
+  ~Terminal() override {
+    erase_bar();
+    std::fflush(stdout);
+    for (const auto& [number, action] : replaced_) ::sigaction(number, &action, nullptr);
+  }
+
+  // From here on, the first Ctrl-C or SIGTERM asks the work to stop, and the second kills it.
+  void catch_signals() {
+    signalled_ = 0;
+    struct sigaction action{};
+    action.sa_handler = [](int number) { signalled_ = number; };
+    action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+    for (const int number : {SIGINT, SIGTERM}) ::sigaction(number, &action, &replaced_[number]);
+  }
+
+  int signal_number() const { return replaced_.empty() ? 0 : signalled_.load(); }
+  bool stop_requested() override { return signal_number() != 0; }
+
+  void result(const std::string& content) override { print(stdout, content); }
+  void notice(const std::string& line) override { print(stderr, line + '\n'); }
+
+  void progress(const std::string& task, Index done, Index total, const std::string& detail) override {
+    const Clock::time_point now = Clock::now();
+    if (task != task_ || done < done_at_start_) {
+      if (!interactive_ && task.starts_with("Timing")) notice(task);
+      task_ = task, started_ = now, done_at_start_ = done;
+    }
+    if (!interactive_ || (now - drawn_ < std::chrono::milliseconds(100) && !bar_.empty() && done < total)) return;
+    drawn_ = now;
+    constexpr Index kWidth = 20;
+    const Index filled = kWidth * done / greater<Index>(total, 1);
+    bar_ = text(task, " [", std::string(filled, '#'), std::string(kWidth - filled, '.'), "] ", 100 * done / greater<Index>(total, 1), '%');
+    if (done > done_at_start_) {
+      const double speed = static_cast<double>(done - done_at_start_) / std::chrono::duration<double>(now - started_).count();
+      bar_ += text("  ", fixed_text(speed, 0), " items/s  ", detail, detail.empty() ? "" : "  ", clock_text(static_cast<double>(total - done) / speed), " left");
+    }
+    draw_bar();
+    if (done == total) erase_bar(), bar_.clear();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  static std::string clock_text(double seconds) {
+    const auto whole = static_cast<Index>(seconds);
+    const auto two_digits = [](Index n) { return text(n / 10, n % 10); };
+    return text(whole / 3600, ':', two_digits(whole / 60 % 60), ':', two_digits(whole % 60));
+  }
+
+  void print(std::FILE* stream, const std::string& content) {
+    erase_bar();
+    std::fwrite(content.data(), 1, content.size(), stream);
+    std::fflush(stream);
+    mid_line_ = !content.ends_with('\n');
+    draw_bar();
+  }
+
+  void draw_bar() const {
+    winsize size{};
+    const int columns = ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 120;
+    if (!bar_.empty() && !mid_line_) std::fprintf(stderr, "\r%.*s\x1b[K", columns - 1, bar_.c_str());
+  }
+
+  void erase_bar() const {
+    if (!bar_.empty() && !mid_line_) std::fputs("\r\x1b[K", stderr);
+  }
+
+  static inline std::atomic<int> signalled_{0};
+  std::map<int, struct sigaction> replaced_;
+  bool interactive_ = ::isatty(STDERR_FILENO) != 0;
+  bool mid_line_ = false;
+  std::string task_;
+  std::string bar_;
+  Index done_at_start_ = 0;
+  Clock::time_point started_;
+  Clock::time_point drawn_;
+};
+
+}  // namespace marvin::cli
+
+// ==== cli/arguments.hpp ==============================================================================================
+// The operands and options of one command.
+
+namespace marvin::cli {
+
+struct UsageError : Error {
+  using Error::Error;
+};
+
+inline Index whole_number(const std::string& digits, const std::string& what, Index largest = INT64_MAX) {
+  Index number = -1;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  if (error != std::errc() || end != digits.data() + digits.size() || number < 0 || number > largest) {
+    throw UsageError(text(what, " must be a whole number from 0, not ", quote(digits)));
+  }
+  return number;
+}
+
+struct Arguments {
+  std::shared_ptr<Terminal> terminal = std::make_shared<Terminal>();
+  Options options{.console = terminal};
+  Names operands{};
+  Names flags{};  // Those that were given.
+  Phase phase = Training;
+
+  bool has(const std::string& flag) const { return contains(flags, flag); }
+  std::string operand(std::size_t i) const { return i < operands.size() ? operands[i] : ""; }
+};
+
+inline std::pair<std::string, std::string> assignment(const std::string& written, const char* form) {
+  const std::size_t equals = written.find('=');
+  if (equals == std::string::npos || equals == 0) throw UsageError(text("expected ", form, ", not ", quote(written)));
+  return {written.substr(0, equals), written.substr(equals + 1)};
+}
+
+struct Flag {
+  const char* name;
+  const char* value;  // Null if it takes none.
+  const char* help;
+  void (*apply)(Arguments&, const std::string&) = nullptr;
+};
+
+inline const std::vector<Flag>& all_flags() {
+  static const std::vector<Flag> flags{
+      {"--device", "cpu|N[,N..]", "where to run, in place of the net file's \"GPU\"",
+       [](Arguments& a, const std::string& value) {
+         a.options.devices.assign(value == "cpu", Device::kCpu);
+         if (value == "cpu") return;
+         for (const std::string& id : split(value.empty() ? "," : value)) {
+           a.options.devices.push_back(static_cast<int>(whole_number(id, "--device, unless cpu,", INT32_MAX)));
+         }
+       }},
+      {"--set", "LAYER.KEY=VALUE", "override a key of a layer, or of train or test",
+       [](Arguments& a, const std::string& value) {
+         if (assignment(value, "--set LAYER.KEY=VALUE").first.find('.') == std::string::npos) {
+           throw UsageError("expected --set LAYER.KEY=VALUE, not " + quote(value));
+         }
+         a.options.overrides.push_back(value);
+       }},
+      {"--input", "RESPONSE=FILE", "feed a data response from a .npy or .tensor file",
+       [](Arguments& a, const std::string& value) {
+         const auto [response, file] = assignment(value, "--input RESPONSE=FILE");
+         a.options.inputs[response] = file;
+       }},
+      {"--shape", "RESPONSE=N,C,..", "feed a data response with random data of this shape",
+       [](Arguments& a, const std::string& value) {
+         const auto [response, sizes] = assignment(value, "--shape RESPONSE=N,C,H,W");
+         Shape& shape = a.options.shapes[response] = {};
+         for (const std::string& size : split(sizes)) shape.push_back(whole_number(size, "each size of --shape"));
+         shape.check_limits();
+         if (shape.empty() || shape.count() == 0) throw UsageError("--shape " + printable(value) + " is empty");
+       }},
+      {"--seed", "N", "fix every random draw", [](Arguments& a, const std::string& value) { a.options.seed = whole_number(value, "--seed"); }},
+      {"--no-fuse", nullptr, "run each layer as written, with no rewrites", [](Arguments& a, const std::string&) { a.options.fuse = false; }},
+      {"--deterministic", nullptr, "use only GPU plans that repeat bit for bit, chosen without timing",
+       [](Arguments& a, const std::string&) { a.options.deterministic = true; }},
+      {"--tf32", nullptr, "in a float build, let tensor cores round the inputs of products", [](Arguments& a, const std::string&) { a.options.tf32 = true; }},
+      {"--phase", "train|test", "what to time (default: train)",
+       [](Arguments& a, const std::string& value) {
+         if (value != "train" && value != "test") throw UsageError("--phase is train or test, not " + quote(value));
+         a.phase = value == "train" ? Training : Testing;
+       }},
+      {"--json", nullptr, "print JSON"},
+  };
+  return flags;
+}
+
+// `allowed` names the flags that this command takes.
+inline void parse(const Names& words, const Names& allowed, Arguments& arguments) {
+  for (auto word = words.begin(); word != words.end(); ++word) {
+    if (!word->starts_with("--")) {
+      arguments.operands.push_back(*word);
+      continue;
+    }
+    const std::size_t equals = word->find('=');
+    const std::string name = word->substr(0, equals);
+    if (!contains(allowed, name)) throw UsageError("unknown option " + quote(name) + nearest_hint(name, allowed));
+    const Flag& flag = *std::find_if(all_flags().begin(), all_flags().end(), [&](const Flag& f) { return f.name == name; });
+    if (!flag.value && equals != std::string::npos) throw UsageError(name + " takes no value");
+    if (flag.value && equals == std::string::npos && word + 1 == words.end()) throw UsageError(text(name, " needs ", flag.value));
+    const std::string value = !flag.value ? "" : equals != std::string::npos ? word->substr(equals + 1) : *++word;
+    if (flag.apply) flag.apply(arguments, value);
+    arguments.flags.push_back(name);
+  }
+}
+
+}  // namespace marvin::cli
+
+// ==== cli/layers_command.hpp =========================================================================================
+// marvin layers: the reference page, or the same as JSON, from the layers' own attribute lists.
+
+namespace marvin::cli {
+
+template <class Described>
+std::vector<Attributes::Entry> entries_of(Described&& described) {
+  Attributes attributes;
+  described.describe(attributes);
+  return attributes.entries();
+}
+
+inline std::string attribute_table(const std::vector<Attributes::Entry>& entries) {
+  if (entries.empty()) return "";
+  std::string table = "\n| Key | Value | Default | Meaning |\n|---|---|---|---|\n";
+  for (const auto& [key, kind, default_value, rule, choices] : entries) {
+    table += text("| `", key, rule.alias ? text("` or `", rule.alias) : "", "` | ", choices.empty() ? kind : '`' + join(choices, "`, `") + '`', " | ",
+                  rule.required ? "required" : '`' + default_value + '`', " | ", rule.doc, " |\n");
+  }
+  return table;
+}
+
+inline std::string reference_page() {
+  std::string page = text(
+      "# Layers and settings\n\n`marvin layers` prints this page from the code. [net-files.md](net-files.md) gives the syntax and the "
+      "rules that all layers share.\n\n## The train block\n",
+      attribute_table(entries_of(TrainSettings())), "\n## The test block\n", attribute_table(entries_of(RunSettings())),
+      "\n## Every layer\n", attribute_table(entries_of(LayerEntry())));
+  for (const auto& [name, type] : layer_types()) {
+    const char* phase = type.phase == Training ? " Its default phase is Training." : type.phase == Testing ? " Its default phase is Testing." : "";
+    page += text("\n## ", name, "\n\n", type.doc, phase, '\n', attribute_table(entries_of(*type.make())));
+  }
+  return page;
+}
+
+inline std::string registry_json() {
+  constexpr std::array<const char*, 3> kOutputs{"each", "none", "many"};
+  Names types;
+  for (const auto& [name, type] : layer_types()) {
+    Names attributes;
+    for (auto [key, kind, default_value, rule, choices] : entries_of(*type.make())) {
+      for (std::string& choice : choices) choice = json_string(choice);
+      attributes.push_back(text(R"({"key": )", json_string(key), R"(, "kind": )", json_string(kind), R"(, "default": )",
+                                rule.required ? "null" : default_value, R"(, "required": )", rule.required ? "true" : "false", R"(, "example": )",
+                                rule.required ? rule.required : "null", R"(, "choices": [)", join(choices), R"(], "doc": )", json_string(rule.doc), '}'));
+    }
+    types.push_back(text(R"({"type": )", json_string(name), R"(, "doc": )", json_string(type.doc), R"(, "inputs": [)", type.min_inputs, ", ",
+                         type.max_inputs, R"(], "outputs": ")", kOutputs[static_cast<int>(type.outputs)], "\", \"attributes\": [\n  ",
+                         join(attributes, ",\n  "), "]}"));
+  }
+  return '[' + join(types, ",\n") + "]\n";
+}
+
+inline int layers(Arguments& arguments) {
+  arguments.terminal->result(arguments.has("--json") ? registry_json() : reference_page());
+  return 0;
+}
+
+}  // namespace marvin::cli
+
+// ==== graph/weights.hpp ==============================================================================================
+// Filling, loading and saving the parameters of a net.
+
+namespace marvin {
+
+inline void fill_weights(Model& model) {
+  for (const auto& [key, parameter] : model.parameters) {
+    parameter.fill(model.device, model.random(*parameter.layer, parameter.suffix));
+  }
+  ++model.weights_version;
+}
+
+// Layers of one type and name, and LSTMs in the original's files, give their records the same names. When a file has
+// one for each, the k-th belongs to the k-th layer. Otherwise the last that fits wins.
+class RecordFinder {
+ public:
+  RecordFinder(const Model& model, const std::vector<Record>& records) {
+    for (const Record& record : records) by_name_[record.name].push_back(&record);
+    for (const LayerEntry& layer : model.file.layers()) {
+      namesakes_[{layer.type, layer.name}].push_back(&layer);
+      of_type_[layer.type].push_back(&layer);
+    }
+    for (const auto& [key, parameter] : model.parameters) with_suffix_[parameter.suffix].push_back(parameter.layer);
+  }
+
+  // A record of the wrong size is returned only when there is no other.
+  const Record* find(const Parameter& parameter) {
+    const LayerEntry* layer = parameter.layer;
+    const bool bare = parameter.bare_name && by_name_[parameter.name].empty();
+    const std::vector<const Record*>& records = by_name_[bare ? parameter.suffix : parameter.name];
+    const Layers* owners = bare ? &of_type_[layer->type] : &namesakes_[{layer->type, layer->name}];
+    if (bare && owners->size() != records.size()) owners = &with_suffix_[parameter.suffix];
+    const auto fits = [&](const Record* record) { return record->shape.count() == parameter.file_shape.count(); };
+    if (owners->size() == records.size()) {
+      const Record* own = records[std::lower_bound(owners->begin(), owners->end(), layer) - owners->begin()];
+      if (fits(own)) return own;
+    }
+    const auto last = std::find_if(records.rbegin(), records.rend(), fits);
+    return last != records.rend() ? *last : records.empty() ? nullptr : records.back();
+  }
+
+ private:
+  using Layers = std::vector<const LayerEntry*>;
+
+  std::map<std::string, std::vector<const Record*>> by_name_;
+  std::map<std::pair<const LayerType*, std::string>, Layers> namesakes_;
+  std::map<const LayerType*, Layers> of_type_;
+  std::map<std::string, Layers> with_suffix_;
+};
+
+inline void check_weight_range(const Parameter& parameter, const Record& record) {
+  const double largest = parameter.format.element == Element::Half ? 65504 : std::numeric_limits<ComputeT>::max();
+  parallel_for(record.shape.count(), 1 << 18, [&](Index begin, Index end) {
+    for (Index i = begin; i < end; ++i) {
+      if (std::abs(record[i]) <= largest) continue;
+      fail(quote(record.name), " holds ", record[i],
+           is_finite(record[i]) ? ", which is too large for this build's precision" : ", which is not a finite number");
+    }
+  });
+}
+
+// Records are matched by name and element count, whatever their shape. A file that is refused changes nothing.
+inline void load_weights(Model& model, const std::string& path) {
+  const std::vector<Record> records = read_records(path);
+  RecordFinder finder(model, records);
+  std::vector<std::pair<Parameter*, const Record*>> matches;
+  Names misfits;
+  for (auto& [key, parameter] : model.parameters) {
+    const Record* record = finder.find(parameter);
+    if (!record) continue;
+    if (record->shape.count() != parameter.file_shape.count()) {
+      misfits.push_back(text(quote(record->name), " is ", record->shape, ", and the net needs ", parameter.file_shape));
+      continue;
+    }
+    at_place(quote(path), [&, &parameter = parameter] { check_weight_range(parameter, *record); });
+    matches.emplace_back(&parameter, record);
+    // Axes of size 1 say nothing about the order of the numbers.
+    std::array<Shape, 2> shapes{record->shape, parameter.file_shape};
+    for (Shape& shape : shapes) std::erase(shape, 1);
+    if (shapes[0] == shapes[1]) continue;
+    model.notice_once(text(quote(path), ": warning: ", quote(record->name), " is ", record->shape, "; loaded in order as ", parameter.file_shape));
+  }
+  if (matches.empty() && !model.parameters.empty() && !model.partial) {
+    fail(quote(path), ": none of its ", records.size(), " tensors matches the net. ",
+         misfits.empty() ? text("It starts with ", quote(records.front().name), ", and the net with ",
+                                quote(model.parameters.begin()->second.name))
+                         : misfits.front());
+  }
+  for (const std::string& misfit : misfits) model.notice_once(text(quote(path), ": warning: ", misfit, "; skipped"));
+  for (const auto& [parameter, record] : matches) parameter->load(model.device, *record);
+  ++model.weights_version;
+}
+
+// The parameters that no file has supplied, for a message. Empty if there are none.
+inline std::string missing_weights(const Model& model) {
+  constexpr std::size_t kShown = 8;
+  Names missing;
+  for (const auto& [key, parameter] : model.parameters) {
+    if (!parameter.loaded && !parameter.statistic) missing.push_back(text(quote(parameter.name), ' ', parameter.file_shape));
+  }
+  const std::string more = missing.size() > kShown ? text(" and ", missing.size() - kShown, " more") : "";
+  missing.resize(lesser(missing.size(), kShown));
+  return join(missing) + more;
+}
+
+inline std::vector<Record> weight_records(const Model& model) {
+  std::set<const LayerEntry*> with_bare_names;
+  for (const auto& [key, parameter] : model.parameters) {
+    if (parameter.bare_name) with_bare_names.insert(parameter.layer);
+  }
+  std::vector<Record> records;
+  for (const auto& [key, parameter] : model.parameters) {
+    if (!parameter.is_meaningful()) continue;
+    Record& record = records.emplace_back(download(model.device, parameter.master));
+    record.name = parameter.bare_name && with_bare_names.size() == 1 ? parameter.suffix : parameter.name;
+    record.shape = parameter.file_shape;
+    at_place("training diverged", [&, &parameter = parameter] { check_weight_range(parameter, record); });
+  }
+  return records;
+}
+
+}  // namespace marvin
+
+// ==== graph/build.hpp ================================================================================================
+// From a net file to the graph of one phase, with only the layers and data that are needed.
+
+namespace marvin {
+
+struct Goal {
+  Phase phase = Testing;
+  Phase data_phase = phase;
+  Names kept{};
+  bool losses = true;
+  bool every_layer = false;  // Declares all parameters and responses, needed or not.
+  bool for_files = false;    // Kept responses stay exact, and must be finite. Otherwise they are StorageT.
+};
+
+class GraphBuilder {
+ public:
+  GraphBuilder(Model& model, Goal goal) : model_(model), goal_(std::move(goal)) {
+    for (const LayerEntry& entry : model.file.layers()) {
+      if (entry.runs_in(entry.is_data() ? goal_.data_phase : goal_.phase)) share_out(entry);
+    }
+    check_names();
+    drop_losses_without_labels();
+  }
+
+  // The responses that no layer reads, unless they come straight from data.
+  Names ends() const {
+    std::set<std::string> read;
+    Names found;
+    for (auto use = uses_.rbegin(); use != uses_.rend(); ++use) {
+      for (const std::string& name : use->out) {
+        if (read.insert(name).second && !use->entry->is_data()) found.push_back(name);
+      }
+      read.insert(use->in.begin(), use->in.end());
+    }
+    return found;
+  }
+
+  std::string last_response() const {
+    const auto last = std::find_if(uses_.rbegin(), uses_.rend(), [](const Use& use) { return !use.out.empty(); });
+    if (last == uses_.rend()) fail(printable(model_.file.path()), " has no layers in this phase");
+    return last->out.back();
+  }
+
+  bool has_losses() const {
+    return std::any_of(uses_.begin(), uses_.end(), [&](const Use& use) { return use.out.empty() && !skipped_.contains(use.entry); });
+  }
+
+  std::unique_ptr<Graph> build() {
+    mark_needed();
+    auto graph = std::make_unique<Graph>(model_, goal_.phase, goal_.data_phase);
+    for (const Use& use : uses_) {
+      if (use.needed) at_place(use.entry->place(), [&] { connect(*graph, use); });
+      model_.partial |= !use.needed && !use.out.empty() && !use.entry->is_data();
+    }
+    for (const std::string& name : goal_.kept) keep(*graph, name);
+    return graph;
+  }
+
+ private:
+  // One output of a layer with its share of the inputs, or the whole layer.
+  struct Use {
+    const LayerEntry* entry;
+    Names in;
+    Names out;
+    int share = 0;
+    bool needed = false;
+    Names unread{};
+  };
+
+  void share_out(const LayerEntry& entry) {
+    if (entry.type->outputs != LayerType::Outputs::Each) return uses_.push_back({&entry, entry.in, entry.out});
+    const Index inputs = std::ssize(entry.in) / std::ssize(entry.out);
+    for (int share = 0; share < std::ssize(entry.out); ++share) {
+      const auto first = entry.in.begin() + share * inputs;
+      uses_.push_back({&entry, {first, first + inputs}, {entry.out[share]}, share});
+    }
+  }
+
+  void check_names() const {
+    const char* phase = goal_.data_phase == Training ? "Training" : "Testing";
+    Names all;
+    Names from_data;
+    for (const Use& use : uses_) {
+      all.insert(all.end(), use.out.begin(), use.out.end());
+      if (use.entry->is_data()) from_data.insert(from_data.end(), use.out.begin(), use.out.end());
+    }
+    const auto require = [&](const std::string& name, const Names& known, const char* kind) {
+      if (contains(known, name)) return;
+      fail(printable(model_.file.path()), " has no ", kind, quote(name), " in the ", phase, " phase", nearest_hint(name, known));
+    };
+    for (const std::string& name : goal_.kept) require(name, all, "response ");
+    for (const auto& [name, file] : model_.options.inputs) require(name, from_data, "data response ");
+    for (const auto& [name, shape] : model_.options.shapes) require(name, from_data, "data response ");
+  }
+
+  // The labels that a net file names do not describe other items given as inputs.
+  void drop_losses_without_labels() {
+    const auto is_input = [&](const std::string& name) { return model_.options.inputs.contains(name); };
+    std::set<std::string> stale;
+    const auto is_stale = [&](const std::string& name) { return stale.contains(name); };
+    for (const Use& use : uses_) {
+      const bool replaced = use.entry->is_data() && std::any_of(use.out.begin(), use.out.end(), is_input);
+      const bool tainted = std::any_of(use.in.begin(), use.in.end(), is_stale);
+      for (const std::string& name : use.out) {
+        stale.erase(name);
+        if (tainted || (replaced && !is_input(name))) stale.insert(name);
+      }
+      if (!tainted || !use.out.empty() || !goal_.losses) continue;
+      if (goal_.phase == Training) fail(use.entry->place(), " reads data that --input does not replace");
+      model_.notice_once(text("Skipping ", use.entry->owner(), ": it reads data that --input does not replace."));
+      skipped_.insert(use.entry);
+    }
+  }
+
+  void mark_needed() {
+    for (const Use& use : uses_) {
+      if (!use.entry->is_data()) continue;
+      for (const std::string& name : use.entry->instantiate()->feedback()) goal_.kept.push_back(name);
+    }
+    check_names();
+    std::set<std::string> wanted(goal_.kept.begin(), goal_.kept.end());
+    for (auto use = uses_.rbegin(); use != uses_.rend(); ++use) {
+      for (const std::string& name : use->out) {
+        if (wanted.erase(name) == 0) use->unread.push_back(name);
+      }
+      use->needed = use->out.empty() ? goal_.losses && !skipped_.contains(use->entry)
+                                     : use->unread.size() < use->out.size() || (goal_.every_layer && !use->entry->is_data());
+      if (use->needed) wanted.insert(use->in.begin(), use->in.end());
+    }
+  }
+
+  void connect(Graph& graph, const Use& use) const {
+    std::unique_ptr<Layer> layer = use.entry->instantiate();
+    layer->share = use.share;
+    for (const std::string& name : use.in) {
+      const auto input = graph.responses.find(name);
+      if (input == graph.responses.end()) refuse_input(graph, name);
+      layer->in.push_back(input->second);
+    }
+    std::vector<const std::string*> outputs;
+    for (const std::string& name : use.out) {
+      outputs.push_back(use.entry->is_data() && contains(use.unread, name) ? nullptr : &name);
+    }
+    for (Value* output : graph.insert(graph.layers.end(), std::move(layer), outputs)->out) {
+      if (output) graph.responses[output->name] = output;
+    }
+  }
+
+  [[noreturn]] void refuse_input(const Graph& graph, const std::string& name) const {
+    Names known;
+    for (const auto& [other, value] : graph.responses) known.push_back(other);
+    fail("no earlier layer of the ", goal_.data_phase == Training ? "Training" : "Testing", " phase produces its input ",
+         quote(name), nearest_hint(name, known));
+  }
+
+  void keep(Graph& graph, const std::string& name) const {
+    if (graph.kept.contains(name)) return;
+    Value* value = graph.responses.at(name);
+    const Element in_files = value->element == Element::BFloat16 ? kCompute : value->element;
+    const Format format = Format::dense(value->shape, goal_.for_files ? in_files : kStorage);
+    Value* copy = model_.shared(text("kept/", +goal_.phase, about(format.element).name, format.shape, name), format);
+    auto layer = std::make_unique<Keep>(graph.kept[name] = copy, goal_.for_files);
+    layer->entry = value->producer->entry;
+    layer->in = {value};
+    graph.insert(graph.layers.end(), std::move(layer), {});
+  }
+
+  Model& model_;
+  Goal goal_;
+  std::vector<Use> uses_;
+  std::set<const LayerEntry*> skipped_;
+};
+
+}  // namespace marvin
+
+// ==== plan/arena.hpp =================================================================================================
+// Places every short-lived value in one block of memory, reusing the space of those that are dead.
+
+namespace marvin {
+
+class ArenaPlan {
+ public:
+  explicit ArenaPlan(const std::vector<Step>& steps) {
+    std::unordered_map<Value*, std::size_t> last_use;
+    std::vector<std::vector<Value*>> born(steps.size());
+    Index total = 0;
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      for (const auto* touched : {&steps[i].reads, &steps[i].writes}) {
+        for (Value* value : *touched) {
+          Value* root = &value->root();
+          if (root->lasting || !last_use.insert_or_assign(root, i).second) continue;
+          born[i].push_back(root);
+          total += size_of(root);
+        }
+      }
+    }
+    std::vector<std::vector<Value*>> dead(steps.size() + 1);
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      for (Value* value : born[i]) {
+        offsets_[value] = take(size_of(value));
+        dead[lesser(last_use[value] + lingering(value, total), steps.size())].push_back(value);
+      }
+      for (Value* value : dead[i]) give_back(offsets_[value], size_of(value));
+    }
+  }
+
+  Index bytes() const { return bytes_; }
+
+  void place(char* arena) const {
+    for (const auto& [value, offset] : offsets_) value->start = arena + offset;
+  }
+
+ private:
+  static Index size_of(const Value* value) { return round_up(value->bytes(), Device::kAlignment); }
+
+  // Reusing memory makes a step wait for its earlier users, which may be on a branch that could run beside it.
+  // So what is cheap to keep is kept for some more steps.
+  static std::size_t lingering(const Value* value, Index total) {
+    constexpr Index kSmallNet = 64 << 20;
+    if (total <= kSmallNet || value->bytes() <= 1 << 16) return INT32_MAX;
+    return value->bytes() <= 32 << 20 ? 12 : value->bytes() <= 128 << 20 ? 3 : 0;
+  }
+
+  // The smallest gap that is large enough, or else the end.
+  Index take(Index size) {
+    const auto gap = by_size_.lower_bound({size, 0});
+    if (gap != by_size_.end()) {
+      const auto [length, offset] = *gap;
+      remove_gap(offset);
+      if (length > size) add_gap(offset + size, length - size);
+      return offset;
+    }
+    Index offset = bytes_;
+    if (!by_offset_.empty() && by_offset_.rbegin()->first + by_offset_.rbegin()->second == bytes_) {
+      remove_gap(offset = by_offset_.rbegin()->first);
+    }
+    bytes_ = offset + size;
+    return offset;
+  }
+
+  void give_back(Index offset, Index size) {
+    if (by_offset_.contains(offset + size)) size += remove_gap(offset + size);
+    if (const auto next = by_offset_.lower_bound(offset); next != by_offset_.begin()) {
+      const auto [before, length] = *std::prev(next);
+      if (before + length == offset) size += remove_gap(offset = before);
+    }
+    add_gap(offset, size);
+  }
+
+  void add_gap(Index offset, Index size) {
+    by_offset_[offset] = size;
+    by_size_.emplace(size, offset);
+  }
+
+  Index remove_gap(Index offset) {
+    const Index size = by_offset_.extract(offset).mapped();
+    by_size_.erase({size, offset});
+    return size;
+  }
+
+  std::unordered_map<Value*, Index> offsets_;
+  std::map<Index, Index> by_offset_;
+  std::set<std::pair<Index, Index>> by_size_;
+  Index bytes_ = 0;
+};
+
+}  // namespace marvin
+
+// ==== plan/hazards.hpp ===============================================================================================
+// Which earlier steps each step must wait for, judged by the bytes that they touch. All others may run beside it.
+
+namespace marvin {
+
+class Hazards {
+ public:
+  // Steps are numbered from 0 in the order of these calls.
+  std::vector<int> add(const Accesses& step) {
+    const int self = count_++;
+    std::set<int> after;
+    for (const Value* value : step.reads) {
+      for (auto [range, end] = ranges_of(*value); range != end; ++range) {
+        after.insert(range->second.writer);
+        range->second.readers.push_back(self);
+      }
+    }
+    for (const Value* value : step.writes) {
+      const auto [first, end] = ranges_of(*value);
+      for (auto range = first; range != end; ++range) {
+        const Users& users = range->second;
+        users.readers.empty() ? void(after.insert(users.writer)) : after.insert(users.readers.begin(), users.readers.end());
+      }
+      first->second = {self};
+      ranges_.erase(std::next(first), end);
+    }
+    after.erase(kNobody);
+    after.erase(self);
+    return {after.begin(), after.end()};
+  }
+
+ private:
+  static constexpr int kNobody = -1;
+
+  struct Users {
+    int writer = kNobody;
+    std::vector<int> readers{};  // Since that write.
+  };
+
+  // Each entry holds from its address up to the next entry's.
+  using Ranges = std::map<std::uintptr_t, Users>;
+
+  Ranges::iterator split_at(std::uintptr_t address) {
+    return ranges_.try_emplace(address, std::prev(ranges_.upper_bound(address))->second).first;
+  }
+
+  std::pair<Ranges::iterator, Ranges::iterator> ranges_of(const Value& value) {
+    const auto start = reinterpret_cast<std::uintptr_t>(value.address());
+    return {split_at(start), split_at(start + value.bytes())};
+  }
+
+  Ranges ranges_{{0, {}}};
+  int count_ = 0;
+};
+
+}  // namespace marvin
+
+// ==== rewrites/fuse_relu.hpp =========================================================================================
+// A ReLU joins the epilogue of the product before it, and a Dropout that does nothing goes.
+
+namespace marvin {
+
+// The readers of a layer's output read its input instead, and the next tidy() drops the layer.
+inline void bypass(Layer& layer, Value* input) {
+  for (Layer* consumer : layer.out[0]->consumers) std::replace(consumer->in.begin(), consumer->in.end(), layer.out[0], input);
+  std::erase(input->consumers, &layer);
+  input->consumers.insert(input->consumers.end(), layer.out[0]->consumers.begin(), layer.out[0]->consumers.end());
+  layer.out[0]->consumers.clear();
+}
+
+inline void drop_idle_dropout(Graph& graph) {
+  graph.rewrite_each<Dropout>([&](Dropout& dropout) {
+    if (!graph.trains() || dropout.rate == 0) bypass(dropout, dropout.in[0]);
+  });
+}
+
+inline void fuse_relu(Graph& graph) {
+  graph.rewrite_each<Linear>([](Linear& linear) {
+    auto* activation = sole_consumer<Activation>(linear.out[0]);
+    if (!activation || !activation->is_relu()) return;
+    linear.rectifies = linear.out[0]->rectified = true;
+    bypass(*activation, linear.out[0]);
+  });
+}
+
+}  // namespace marvin
+
+// ==== rewrites/narrow_data.hpp =======================================================================================
+// A batch that every reader narrows anyway is gathered as StorageT.
+
+namespace marvin {
+
+inline void narrow_data(Graph& graph) {
+  graph.rewrite_each<DataLayer>([](DataLayer& data) {
+    for (Value* output : data.out) {
+      const auto narrows = [](const Layer* consumer) { return consumer->narrows_input(); };
+      if (output && std::all_of(output->consumers.begin(), output->consumers.end(), narrows)) output->element = kStorage;
+    }
+  });
+}
+
+}  // namespace marvin
+
+// ==== rewrites/unfold_stem.hpp =======================================================================================
+// A first convolution on very few channels would multiply mostly padding. Gathering neighbouring cells into the
+// channels, and rearranging the filters to match, gives the same result from a shape that tensor cores like.
+
+namespace marvin {
+
+// Packs a dense input, with the cells of a whole window as the channels of each output position.
+struct Unfold : Layer {
+  // Where one output channel comes from, relative to the window's start.
+  struct alignas(16) Origin {
+    int at[kAxes];
+    int offset;  // -1 for a padding lane.
+  };
+
+  Window window;
+
+  explicit Unfold(const Window& gathered) : window(gathered) {}
+
+  bool narrows_input() const override { return true; }
+
+  void connect(Graph& /*graph*/) override {
+    const Shape& input = in[0]->shape;
+    out[0]->set(Format::packed({input.items(), input.channels() * window.taps.positions, window.output.shape()}));
+  }
+
+  static MARVIN_HOST_DEVICE void gather(Cell cell, const Window& window, Index item_size, const Origin* origins, In x, PackOut y) {
+    const Point out = window.output.point(cell.row);
+    const Point start{0, {window.start(out, 0), window.start(out, 1), window.start(out, 2)}};
+    const Index first = out.item * item_size + window.input.row(start);
+    Pack values;
+    MARVIN_EACH_LANE(lane) {
+      const Origin origin = origins[cell.column * kLanes + lane];
+      bool inside = origin.offset >= 0;
+      MARVIN_UNROLL
+      for (int axis = 0; axis < kAxes; ++axis) inside &= window.input.holds(axis, start.at[axis] + origin.at[axis]);
+      values[lane] = inside ? x[first + origin.offset] : 0;
+    }
+    y.put(cell, values);
+  }
+
+  void forward(Steps& steps) override {
+    const Index channels = in[0]->shape.channels();
+    std::vector<Origin> origins(out[0]->pitch, {{}, -1});
+    for (Index lane = 0; lane < out[0]->shape.channels(); ++lane) {
+      Point tap = window.taps.point(lane / channels);
+      tap.item = lane % channels;
+      origins[lane] = {{tap.at[0], tap.at[1], tap.at[2]}, static_cast<int>(window.input.row(tap))};
+    }
+    steps.each<gather>(out[0]->packs(), window, in[0]->shape.item_size(), steps.graph.table(origins), in[0], out[0]);
+  }
+};
+
+// An axis is unfolded by its stride, which leaves a shorter filter of stride 1, or by its whole window, which leaves
+// none. Starting from the last axis, whole windows are taken while the channels stay within `most_channels`.
+inline Shape cells_to_unfold(const Window& window, Index channels) {
+  constexpr Index kMostChannels = 48;
+  Shape cells(kAxes);
+  for (int axis = 0; axis < kAxes; ++axis) cells[axis] = lesser<int>(window.stride[axis], window.taps.size[axis]);
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    const Shape whole = cells.with(axis, window.taps.size[axis]);
+    if (whole.count() * channels <= kMostChannels) cells = whole;
+  }
+  return cells;
+}
+
+inline void unfold_stems(Graph& graph) {
+  graph.rewrite_each<Convolution>([&](Convolution& conv) {
+    const auto* convert = producer_of<Convert>(conv.in[Linear::kData]);
+    const Window window = conv.geometry.window;
+    const Shape input = conv.in[Linear::kData]->shape;
+    if (!convert || convert->in[0]->needs_gradient || conv.transposed || conv.group > 1 || window.is_dilated()) return;
+    if (input.channels() > kLanes / 2 || input.item_size() > INT32_MAX || window.taps.positions == 1) return;
+
+    const Shape cells = cells_to_unfold(window, input.channels());
+    Shape taps(kAxes);
+    Shape positions(kAxes);
+    for (int axis = 0; axis < kAxes; ++axis) {
+      taps[axis] = divide_up(window.taps.size[axis], cells[axis]);
+      positions[axis] = window.output.size[axis] + taps[axis] - 1;
+    }
+    Window gathered = window;
+    gathered.taps = Extent(cells);
+    gathered.output = Extent(positions);
+    Value* unfolded = conv.in[Linear::kData] = graph.derive(conv, {convert->in[0]}, Unfold(gathered));
+    conv.geometry.in_channels = unfolded->pitch;
+    conv.geometry.window = {gathered.output, window.output, Extent(taps)};
+
+    const Format filters = Linear::filters({conv.num_output, unfolded->shape.channels(), taps});
+    const auto place = [=, outer = conv.geometry.window.taps](Index filter, Index channel, Index tap) {
+      Point coarse = window.taps.point(tap);
+      Point fine = coarse;
+      for (int axis = 0; axis < kAxes; ++axis) coarse.at[axis] /= static_cast<int>(cells[axis]), fine.at[axis] %= static_cast<int>(cells[axis]);
+      return filters.strides()(filter, gathered.taps.row(fine) * input.channels() + channel, outer.row(coarse));
+    };
+    conv.in[Linear::kWeight] = graph.derive(conv, {conv.in[Linear::kWeight]}, Rearrange(filters, place));
+  });
+}
+
+}  // namespace marvin
+
+// ==== rewrites/rewrites.hpp ==========================================================================================
+// The order of the rewrites. A net gives the same results, within rounding, with all of them off.
+
+namespace marvin {
+
+inline void rewrite(Graph& graph) {
+  graph.tidy();
+  if (!graph.model.options.fuse) return;
+  drop_idle_dropout(graph);
+  fuse_relu(graph);
+  unfold_stems(graph);
+  narrow_data(graph);
+}
+
+}  // namespace marvin
+
+// ==== steps/update_rule.hpp ==========================================================================================
+// The arithmetic of the solvers, for one weight.
+
+namespace marvin {
+
+// An Optimizer in the type that the update computes in.
+struct UpdateRule {
+  using Kind = Optimizer::Kind;
+
+  Kind kind = Kind::SGD;
+  bool l1 = false;
+  ComputeT momentum = 0;
+  ComputeT second_momentum = 0;
+  ComputeT delta = 0;
+
+  UpdateRule() = default;
+  explicit UpdateRule(const Optimizer& optimizer)
+      : kind(optimizer.kind),
+        l1(optimizer.regularizer == Optimizer::Regularizer::L1),
+        momentum(static_cast<ComputeT>(optimizer.momentum)),
+        second_momentum(static_cast<ComputeT>(kind == Kind::RMSprop ? optimizer.rms_decay : optimizer.momentum2)),
+        delta(static_cast<ComputeT>(optimizer.delta)) {}
+
+  static MARVIN_HOST_DEVICE ComputeT blend(ComputeT& average, ComputeT decay, ComputeT value) {
+    return average = decay * average + (1 - decay) * value;
+  }
+
+  MARVIN_HOST_DEVICE ComputeT penalty(ComputeT w) const { return l1 ? static_cast<ComputeT>((w > 0) - (w < 0)) : w; }
+
+  // What to subtract from each weight. `correction` removes the start-up bias of Adam's moments.
+  MARVIN_HOST_DEVICE Pack step(const Pack& w, Pack g, ComputeT rate, ComputeT correction, ComputeT decay, Pack& first, Pack& second) const {
+    if (kind != Kind::AdamW) MARVIN_EACH_LANE(i) g[i] += decay * penalty(w[i]);
+    Pack u;
+    switch (kind) {
+      case Kind::SGD: MARVIN_EACH_LANE(i) u[i] = first[i] = momentum * first[i] + rate * g[i]; break;
+      case Kind::NAG: MARVIN_EACH_LANE(i) u[i] = momentum * (first[i] = momentum * first[i] + rate * g[i]) + rate * g[i]; break;
+      case Kind::AdaGrad:
+        MARVIN_EACH_LANE(i) u[i] = first[i] = momentum * first[i] + rate * g[i] / (std::sqrt(second[i] += g[i] * g[i]) + delta);
+        break;
+      case Kind::RMSprop: MARVIN_EACH_LANE(i) u[i] = rate * g[i] / (std::sqrt(blend(first[i], second_momentum, g[i] * g[i])) + delta); break;
+      case Kind::AdaDelta:
+        MARVIN_EACH_LANE(i) {
+          const ComputeT scaled = g[i] * std::sqrt((second[i] + delta) / (blend(first[i], momentum, g[i] * g[i]) + delta));
+          blend(second[i], momentum, scaled * scaled);
+          u[i] = rate * scaled;
+        }
+        break;
+      default:
+        MARVIN_EACH_LANE(i) {
+          u[i] = rate * correction * blend(first[i], momentum, g[i]) / (std::sqrt(blend(second[i], second_momentum, g[i] * g[i])) + delta);
+          if (kind == Kind::AdamW) u[i] += rate * decay * penalty(w[i]);
+        }
+    }
+    return u;
+  }
+
+  // Moves a running statistic toward the batch's. `mass` is the weight of all that it has seen, which is short of 1
+  // at the start; dividing by it removes the bias toward the first value.
+  static MARVIN_HOST_DEVICE Pack step_of_statistic(const Pack& running, const Pack& batch, Pack& mass) {
+    constexpr auto kKept = static_cast<ComputeT>(0.9);
+    Pack u;
+    MARVIN_EACH_LANE(i) u[i] = (running[i] - batch[i]) * (1 - kKept) / blend(mass[i], kKept, 1);
+    return u;
+  }
+};
+
+}  // namespace marvin
+
+// ==== steps/update.hpp ===============================================================================================
+// The steps that end an iteration: look at all gradients, decide, and update every parameter.
+
+namespace marvin {
+
+// The solver's counters, on the device.
+struct Progress {
+  Index iteration = 0;
+  Index good_in_a_row = 0;
+  Index skipped_in_a_row = 0;
+  Index skipped = 0;
+  Index dry = 0;  // Nonzero while the starting loss scale is sought: nothing is updated.
+};
+
+inline Value* progress_of(Model& model) { return model.shared("state/progress", Format::array<Progress>(1)); }
+
+inline Value* solver_state(Model& model, const Parameter& parameter, int which) {
+  return model.shared(text("state/solver", which, '/', parameter.layer->index, '/', parameter.name), parameter.master);
+}
+
+class Update {
+ public:
+  // A run of one parameter's numbers. The update is one launch over a table of these, a row of threads each.
+  struct Chunk {
+    static constexpr Index kSize = Index{kBlockThreads} * kLanes;
+
+    ComputeT* master;
+    StorageT* copy;
+    ComputeT* first;
+    ComputeT* second;
+    void* gradient;
+    int count;
+    bool wide;
+    bool clears;           // The gradient is a sum that the next iteration starts again.
+    ComputeT lr_mult;
+    ComputeT decay;
+    ComputeT share;  // Of a statistic: one over the batches that its "gradient" sums. Otherwise 0.
+
+    MARVIN_HOST_DEVICE Pack gradients(Index pack) const {
+      return trimmed(wide ? load_pack(static_cast<const ComputeT*>(gradient), pack) : load_pack(static_cast<const StorageT*>(gradient), pack), pack, count);
+    }
+  };
+
+  struct Verdict {
+    ComputeT rate;
+    ComputeT correction;
+    ComputeT gradient_factor;
+    bool applies;
+  };
+
+  using Squares = Lanes<ComputeT, 1>;
+
+  static MARVIN_HOST_DEVICE void add(Index i, In part, ComputeT* total) { total[i] += part[i]; }
+
+  static MARVIN_HOST_DEVICE void plan(Index /*i*/, const Schedule& schedule, const Optimizer& optimizer, const Index* milestones,
+                                      Index milestone_count, const Progress* progress, Verdict* verdict) {
+    const auto t = static_cast<double>(progress->iteration + 1);
+    verdict->rate = static_cast<ComputeT>(schedule.rate(progress->iteration, milestones, milestone_count));
+    verdict->correction = static_cast<ComputeT>(
+        optimizer.is_adam() ? std::sqrt(1 - std::pow(optimizer.momentum2, t)) / (1 - std::pow(optimizer.momentum, t)) : 1);
+  }
+
+  // A statistic adds nothing to the norm, unless it is not finite.
+  static MARVIN_HOST_DEVICE Squares inspect(Index i, const Chunk* chunks) {
+    const Chunk& chunk = chunks[i / kBlockThreads];
+    const Index pack = i % kBlockThreads;
+    if (pack * kLanes >= chunk.count) return {};
+    const Pack g = chunk.gradients(pack) * (chunk.share == 0);
+    Squares squares{};
+    MARVIN_EACH_LANE(lane) squares[0] += g[lane] * g[lane];
+    return squares;
+  }
+
+  static MARVIN_HOST_DEVICE void decide(const Summed<Squares>& sum, ComputeT clip, ComputeT* scale, Progress* progress, Verdict* verdict) {
+    constexpr Index kGoodStepsBeforeGrowth = 2000;
+    constexpr ComputeT kLargestScale = 0x1p30;
+    const ComputeT norm = std::sqrt(sum.total[0]) / *scale;
+    const bool finite = is_finite(norm);
+    verdict->applies = finite && !progress->dry;
+    verdict->gradient_factor = (clip > 0 && norm > clip ? clip / norm : 1) / *scale;
+    ++progress->iteration;
+    progress->skipped += !finite;
+    progress->skipped_in_a_row = finite ? 0 : progress->skipped_in_a_row + 1;
+    progress->good_in_a_row = finite ? (progress->good_in_a_row + 1) % kGoodStepsBeforeGrowth : 0;
+    if (kScalesLoss && progress->good_in_a_row == 0) *scale = finite ? lesser(*scale * 2, +kLargestScale) : greater(*scale / 2, 1 / kLargestScale);
+  }
+
+  static MARVIN_HOST_DEVICE void apply(Cell cell, const UpdateRule& rule, const Chunk* chunks, const Verdict* decided) {
+    const Chunk chunk = chunks[cell.row];
+    const Verdict verdict = *decided;
+    const Index pack = cell.column;
+    if (pack * kLanes >= chunk.count) return;
+    const Pack g = chunk.gradients(pack);
+    Pack w = load_pack(chunk.master, pack);
+    Pack first = load_pack(chunk.first, pack);
+    Pack second = chunk.second ? load_pack(chunk.second, pack) : Pack{};
+    if (chunk.clears) store_pack(static_cast<ComputeT*>(chunk.gradient), pack, {});
+    if (!verdict.applies) return;
+    w += (chunk.share > 0 ? UpdateRule::step_of_statistic(w, g * chunk.share, first)
+                          : rule.step(w, g * verdict.gradient_factor, verdict.rate * chunk.lr_mult, verdict.correction, chunk.decay, first, second)) * -1;
+    store_pack(chunk.master, pack, w);
+    store_pack(chunk.first, pack, first);
+    if (chunk.second) store_pack(chunk.second, pack, second);
+    if (chunk.copy) store_pack(chunk.copy, pack, w);
+  }
+
+  // Adds the steps that end each batch: a parameter with several uses or batches gets their sum, in ComputeT.
+  Update(Steps& steps, const TrainSettings& settings) : steps_(steps), settings_(settings), model_(steps.graph.model) {
+    std::map<const Parameter*, std::vector<Value*>> gradients;
+    for (const Value& use : steps.graph.values) {
+      if (use.parameter && use.gradient) gradients[use.parameter].push_back(use.gradient);
+    }
+    steps.begin(nullptr, "gradient sum");
+    for (auto& [key, parameter] : model_.parameters) {
+      const std::vector<Value*>& parts = gradients[&parameter];
+      parameter.trained &= !parameter.statistic || !parts.empty();
+      if (!parameter.trained) continue;
+      const bool sums = parts.size() != 1 || settings.train_iter > 1;
+      Value* total = sums ? steps.graph.lasting(parameter.master) : parts.front();
+      for (std::size_t i = 0; sums && i < parts.size(); ++i) steps.each<add>({total->stored_count()}, parts[i], total);
+      const bool has_second = settings.optimizer.has_second_state() && !parameter.statistic;
+      targets_.push_back({&parameter, total, solver_state(model_, parameter, 1), has_second ? solver_state(model_, parameter, 2) : nullptr,
+                          sums, std::ssize(parts) * settings.train_iter});
+    }
+    if (targets_.empty()) fail(printable(model_.file.path()), " has nothing to train: no layer of the Training phase has unfrozen parameters");
+  }
+
+  // Adds the steps that end an iteration.
+  void add_steps() {
+    Graph& graph = steps_.graph;
+    Value* verdict = graph.lasting(Format::array<Verdict>(1));
+    Value* planned = settings_.milestones.empty() ? nullptr : graph.table(settings_.milestones);
+    steps_.begin(nullptr, "learning rate");
+    steps_.each<plan>({1}, settings_.schedule, settings_.optimizer, planned, std::ssize(settings_.milestones), progress_of(model_), verdict);
+
+    steps_.begin(nullptr, "gradient check");
+    Value* all = table_of(targets_);
+    for (const Target& target : targets_) steps_.also_reads(target.gradient);
+    steps_.sums({all->shape.items() * kBlockThreads}, steps_.bind<inspect>(all),
+                steps_.bind<decide>(settings_.optimizer.clip, model_.loss_scale(), progress_of(model_), verdict));
+
+    // A very large parameter gets a launch of its own, so that the next batch can start on the layers before it.
+    constexpr Index kLarge = 8 << 20;
+    steps_.begin(nullptr, "update");
+    std::vector<std::vector<Target>> launches(1);
+    for (const Target& target : targets_) (target.gradient->stored_count() < kLarge ? launches.front() : launches.emplace_back()).push_back(target);
+    for (const std::vector<Target>& targets : launches) {
+      if (targets.empty()) continue;
+      for (const Target& target : targets) {
+        target.sums ? steps_.also_writes(target.gradient) : steps_.also_reads(target.gradient);
+        for (Value* value : {&target.parameter->master, target.first, target.second, target.parameter->copy.lasting ? &target.parameter->copy : nullptr}) {
+          if (value) steps_.also_writes(value);
+        }
+      }
+      Value* table = table_of(targets);
+      steps_.each<apply>({table->shape.items(), kBlockThreads}, UpdateRule(settings_.optimizer), table, verdict);
+    }
+  }
+
+ private:
+  struct Target {
+    Parameter* parameter;
+    Value* gradient;
+    Value* first;
+    Value* second;
+    bool sums;
+    Index batches;
+
+    Chunk chunk(Index start, double weight_decay) const {
+      const ParameterSettings& own = parameter->settings;
+      return {parameter->master.data<ComputeT>() + start,
+              parameter->copy.lasting ? parameter->copy.data<StorageT>() + start : nullptr,
+              first->data<ComputeT>() + start,
+              second ? second->data<ComputeT>() + start : nullptr,
+              gradient->address() + start * about(gradient->element).size,
+              static_cast<int>(lesser(Chunk::kSize, gradient->stored_count() - start)),
+              gradient->element != kStorage,
+              sums,
+              static_cast<ComputeT>(own.lr_mult),
+              static_cast<ComputeT>(own.decay_mult * weight_decay),
+              parameter->statistic ? 1 / static_cast<ComputeT>(batches) : 0};
+    }
+  };
+
+  // Lasting values get their memory in the order that they were made, so the table finds all its addresses set.
+  Value* table_of(const std::vector<Target>& targets) const {
+    Index count = 0;
+    for (const Target& target : targets) count += divide_up(target.gradient->stored_count(), Chunk::kSize);
+    return steps_.graph.table<Chunk>(count, [targets, decay = settings_.optimizer.weight_decay] {
+      std::vector<Chunk> chunks;
+      for (const Target& target : targets) {
+        for (Index start = 0; start < target.gradient->stored_count(); start += Chunk::kSize) chunks.push_back(target.chunk(start, decay));
+      }
+      return chunks;
+    });
+  }
+
+  Steps& steps_;
+  const TrainSettings& settings_;
+  Model& model_;
+  std::vector<Target> targets_;
+};
+
+}  // namespace marvin
+
+// ==== run/program.hpp ================================================================================================
+// One phase of a net, planned down to its launches, and the means to run it.
+
+namespace marvin {
+
+class Program {
+ public:
+  // With `training`, an iteration is train_iter batches and an update. Otherwise it is one batch.
+  Program(Model& model, const Goal& goal, const TrainSettings* training = nullptr)
+      : model_(model), graph_(GraphBuilder(model, goal).build()), batches_(training ? training->train_iter : 1) {
+    rewrite(*graph_);
+    Steps steps(*graph_);
+    steps.train_iter = batches_;
+    add_forward(steps, true);
+    preparation_ = std::exchange(steps.list, {});
+    add_forward(steps, false);
+    if (training) add_backward(steps);
+    steps.begin(nullptr, "clock");
+    steps.each<tick>({1}, graph_->clock());
+    std::optional<Update> update;
+    if (training) update.emplace(steps, *training);
+    batch_steps_ = steps.list.size();
+    if (update) update->add_steps();
+    steps_ = std::move(steps.list);
+  }
+
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  ~Program() {
+    if (arena_ && model_.device.is_gpu()) cudaStreamSynchronize(cudaStreamLegacy);
+  }
+
+  static MARVIN_HOST_DEVICE void tick(Index /*i*/, Index* clock) { ++*clock; }
+
+  Graph& graph() const { return *graph_; }
+  const std::vector<Step>& steps() const { return steps_; }
+  Index batches_per_iteration() const { return batches_; }
+
+  // The data set whose end ends a test, if there is any.
+  const Source* driver() const { return graph_->sources.empty() ? nullptr : &graph_->sources.front(); }
+
+  Index arena_bytes() const { return ArenaPlan(steps_).bytes(); }
+
+  // All the device memory that it needs, with the parameters and the solver's state.
+  Index bytes_without_data() const {
+    Index bytes = arena_bytes();
+    const auto count = [&](const Value& value) { bytes += value.lasting && !value.name.starts_with("data/") ? value.bytes() : 0; };
+    for (const Value& value : graph_->values) count(value);
+    for (const Value* value : model_.lasting_values()) count(*value);
+    return bytes;
+  }
+
+  // Programs that never run at once share an arena.
+  static Index load(const std::vector<Program*>& programs) {
+    Model& model = programs.front()->model_;
+    model.device.select();
+    Index bytes = 0;
+    for (Program* program : programs) {
+      choose_plans(*program->graph_, program->steps_);
+      bytes = greater(bytes, program->arena_bytes());
+    }
+    model.allocate();
+    const Memory arena = model.device.allocate(bytes);
+    for (Program* program : programs) program->place(arena);
+    return bytes;
+  }
+
+  // Returns as soon as the work is sent.
+  void run(Index iterations = 1) {
+    prepare();
+    if (batches_ > 1 || !graph_->feeds.empty()) {
+      for (Index i = 0; i < iterations; ++i) run_by_batch();
+      return;
+    }
+    // Iterations in one graph overlap: the next batch is gathered while the last update runs.
+    for (Index repeats = steps_.size() < 100 ? 8 : 2; iterations > 0; repeats /= 2) {
+      for (; iterations >= repeats; iterations -= repeats) {
+        replay(steps_, repeats);
+        model_.count_batches(graph_->phase, repeats);
+      }
+    }
+  }
+
+  // Runs one batch and the update a step at a time, handing each step and a way to launch it to `visit`.
+  void walk(const std::function<void(const Step&, const std::function<void()>& launch)>& visit) {
+    prepare();
+    with_feeds([&] {
+      for (const Step& step : steps_) visit(step, [&] { step.launch({&model_.device}); });
+    });
+  }
+
+ private:
+  void add_forward(Steps& steps, bool constants) const {
+    for (const auto& layer : graph_->layers) {
+      if (constants != (!layer->out.empty() && layer->out[0] && layer->out[0]->constant)) continue;
+      for (Value* output : layer->out) {
+        if (constants) output->lasting = true;
+      }
+      steps.begin(layer.get(), constants ? "weights" : "forward");
+      at_place(layer->entry->place(), [&] { layer->forward(steps); });
+    }
+  }
+
+  void add_backward(Steps& steps) const {
+    if (graph_->meters.empty()) fail(printable(model_.file.path()), " has no Loss layer in the Training phase, so there is nothing to train");
+    for (auto each = graph_->layers.rbegin(); each != graph_->layers.rend(); ++each) {
+      Layer& layer = **each;
+      const auto has_gradient = [](const Value* output) { return output && output->gradient; };
+      if (!layer.out.empty() && std::none_of(layer.out.begin(), layer.out.end(), has_gradient)) continue;
+      steps.begin(&layer, "backward");
+      at_place(layer.entry->place(), [&] { layer.backward(steps); });
+    }
+  }
+
+  void place(const Memory& arena) {
+    arena_ = arena;
+    for (Value& value : graph_->values) value.allocate(model_.device);
+    ArenaPlan(steps_).place(arena.get());
+    for (const Step& step : preparation_) step.set_pointers();
+    for (const Step& step : steps_) {
+      step.set_pointers();
+      // The libraries load their kernels on first use, which is not safe while a graph is being recorded.
+      if (step.convolution && model_.device.is_gpu()) step.launch({&model_.device});
+    }
+  }
+
+  void prepare() {
+    model_.device.select();
+    if (std::exchange(prepared_for_, model_.weights_version) == model_.weights_version) return;
+    for (const Step& step : preparation_) step.launch({&model_.device});
+  }
+
+  void with_feeds(const std::function<void()>& run_batch) {
+    const Index batch = model_.batches(graph_->phase);
+    for (const auto& feed : graph_->feeds) feed->before_batch(batch);
+    run_batch();
+    model_.count_batches(graph_->phase, 1);
+    for (const auto& feed : graph_->feeds) feed->after_batch(batch);
+  }
+
+  void run_by_batch() {
+    const std::span<const Step> all = steps_;
+    for (Index batch = 1; batch <= batches_; ++batch) with_feeds([&] { replay(batch < batches_ ? all.first(batch_steps_) : all, 1); });
+  }
+
+  void replay(std::span<const Step> steps, Index repeats) {
+    if (!model_.device.is_gpu()) {
+      for (Index i = 0; i < repeats * std::ssize(steps); ++i) steps[i % steps.size()].launch({&model_.device});
+      return;
+    }
+    auto recorded = graphs_.find({steps.size(), repeats});
+    if (recorded == graphs_.end()) {
+      Hazards hazards;
+      std::vector<CudaGraph::Task> tasks;
+      for (Index i = 0; i < repeats * std::ssize(steps); ++i) {
+        const Step& step = steps[i % steps.size()];
+        tasks.push_back({step.launch, hazards.add(step), step.awaits_inputs});
+      }
+      recorded = graphs_.try_emplace({steps.size(), repeats}, model_.device, tasks).first;
+    }
+    recorded->second.launch();
+  }
+
+  Model& model_;
+  std::unique_ptr<Graph> graph_;
+  Index batches_;
+  std::vector<Step> preparation_;  // Run again only when the weights have changed.
+  std::vector<Step> steps_;
+  std::size_t batch_steps_ = 0;  // The update follows them.
+  Index prepared_for_ = -1;
+  Memory arena_;
+  std::map<std::pair<std::size_t, Index>, CudaGraph> graphs_;
+};
+
+}  // namespace marvin
+
+// ==== run/debug.hpp ==================================================================================================
+// Looking at the numbers that each step writes: for debug_mode, and to name the layer where a run went wrong.
+
+namespace marvin {
+
+struct Magnitude {
+  double mean_absolute = 0;
+  Index not_finite = 0;
+};
+
+inline Magnitude magnitude_of(const Device& device, const Value& value) {
+  const Record numbers = download(device, value);
+  Magnitude magnitude;
+  for (Index i = 0, count = numbers.shape.count(); i < count; ++i) {
+    is_finite(numbers[i]) ? void(magnitude.mean_absolute += std::abs(numbers[i]) / static_cast<double>(count)) : void(++magnitude.not_finite);
+  }
+  return magnitude;
+}
+
+// Runs one batch, and calls back with each response or gradient that a layer writes.
+inline void inspect_steps(Program& program, const std::function<void(const Step&, double milliseconds, const Value&, Magnitude)>& report) {
+  const Device& device = program.graph().model.device;
+  const Stopwatch stopwatch(device);
+  program.walk([&](const Step& step, const std::function<void()>& launch) {
+    const double milliseconds = stopwatch.milliseconds(launch);
+    for (const Value* value : step.writes) {
+      const bool holds_numbers = value->element == kStorage || value->element == kCompute;
+      if (step.layer && holds_numbers && !value->name.empty()) report(step, milliseconds, *value, magnitude_of(device, *value));
+    }
+  });
+}
+
+inline void print_steps(Program& program) {
+  inspect_steps(program, [&](const Step& step, double milliseconds, const Value& value, Magnitude magnitude) {
+    program.graph().model.console().notice(text(step.name(), ": ", fixed_text(milliseconds, 3), " ms; ", printable(value.name), ": mean |x| ",
+                                                magnitude.mean_absolute, ", ", magnitude.not_finite, " not finite"));
+  });
+}
+
+// The end of a message. Empty if this batch is sound.
+inline std::string first_step_at_fault(Program& program) {
+  std::string found;
+  inspect_steps(program, [&](const Step& step, double /*milliseconds*/, const Value& value, Magnitude magnitude) {
+    if (!found.empty() || magnitude.not_finite == 0) return;
+    found = text("; the first numbers that are not finite come from ", step.layer->entry->place(), ", in ", quote(value.name));
+  });
+  return found;
+}
+
+}  // namespace marvin
+
+// ==== run/readings.hpp ===============================================================================================
+// The losses and accuracies of a program, brought to the host without stopping the device.
+
+namespace marvin {
+
+struct Reading {
+  const Meter* meter;
+  Tally tally;
+
+  double loss() const { return tally.loss / tally.count; }
+  double accuracy() const { return meter->has_accuracy && tally.scored > 0 ? tally.correct / tally.scored : 0; }
+};
+
+// The groups that follow the iteration number in the original's lines.
+inline std::string losses_text(const std::vector<Reading>& readings) {
+  std::string line;
+  for (const Reading& reading : readings) {
+    line += text(" loss = ", reading.loss(), " * ", reading.meter->loss_weight);
+    line += reading.meter->has_accuracy ? text("  eval = ", reading.accuracy(), "   ") : "   ";
+  }
+  return line;
+}
+
+// Copies of small values as they will be when the work sent so far is done.
+class Readout {
+ public:
+  Readout(Graph& graph, const std::vector<const Value*>& others) : graph_(graph), values_(others) {
+    values_.push_back(graph.model.faults());
+    for (const Meter& meter : graph.meters) values_.push_back(meter.tally);
+    host_ = graph.model.device.allocate_pinned(offset_of(values_.size()));
+  }
+  Readout(const Readout&) = delete;
+  Readout& operator=(const Readout&) = delete;
+
+  void request() {
+    const Device& device = graph_.model.device;
+    for (std::size_t i = 0; i < values_.size(); ++i) device.copy_later(host_.get() + offset_of(i), values_[i]->address(), values_[i]->bytes());
+    done_.set({&device});
+  }
+
+  // Waits for the request, and throws if a kernel has reported bad data.
+  std::vector<Reading> collect() const {
+    done_.wait();
+    std::size_t next = values_.size() - graph_.meters.size();
+    graph_.model.throw_if(get<FaultRecord>(next - 1));
+    std::vector<Reading> readings;
+    for (const Meter& meter : graph_.meters) readings.push_back({&meter, get<Tally>(next++)});
+    return readings;
+  }
+
+  // One of the others, after collect().
+  template <class T>
+  const T& get(std::size_t i) const {
+    return *reinterpret_cast<const T*>(host_.get() + offset_of(i));
+  }
+
+ private:
+  Index offset_of(std::size_t i) const {
+    return std::accumulate(values_.begin(), values_.begin() + static_cast<Index>(i), Index{0},
+                           [](Index sum, const Value* value) { return sum + round_up(value->bytes(), 16); });
+  }
+
+  Graph& graph_;
+  std::vector<const Value*> values_;
+  Memory host_;
+  Marker done_;
+};
+
+inline void clear_tallies(Graph& graph) {
+  for (const Meter& meter : graph.meters) graph.model.device.zero(meter.tally->address(), sizeof(Tally));
+}
+
+}  // namespace marvin
+
+// ==== run/tester.hpp =================================================================================================
+// One pass over a data set: scoring it, and writing responses to files.
+
+namespace marvin {
+
+inline void refuse_overwriting(const Names& outputs, const Names& inputs) {
+  std::set<std::string> read;
+  std::set<std::string> written;
+  for (const std::string& input : inputs) read.insert(real_path(input));
+  for (const std::string& output : outputs) {
+    if (read.contains(real_path(output))) fail("the output ", quote(output), " is also an input; choose another name");
+    if (!written.insert(real_path(output)).second) fail("two outputs would be the same file ", quote(output));
+  }
+}
+
+inline Names input_files(const Model& model) {
+  Names files = model.file.files_named();
+  for (const auto& [response, file] : model.options.inputs) files.push_back(file);
+  return files;
+}
+
+// The real rows of one response, in one file or in one per `save_every` batches. None appears before commit().
+class FeatureFiles {
+ public:
+  FeatureFiles(const Value& response, const Value& kept, std::string path, Index batches, Index save_every)
+      : source_(response.source), kept_(kept), path_(std::move(path)), batches_(batches), save_every_(save_every) {}
+
+  Names paths() const {
+    if (save_every_ == 0) return {path_};
+    Names names;
+    for (Index part = 0; part < divide_up(batches_, save_every_); ++part) names.push_back(path_of(part));
+    return names;
+  }
+
+  void add(Index batch, const char* data) {
+    const Index per_file = save_every_ > 0 ? save_every_ : batches_;
+    if (batch % per_file == 0) {
+      if (!files_.empty()) files_.back()->finish();
+      Index rows = 0;
+      for (Index next = batch; next < lesser(batches_, batch + per_file); ++next) rows += rows_in(next);
+      files_.push_back(std::make_unique<TensorWriter>(save_every_ > 0 ? path_of(batch / per_file) : path_));
+      files_.back()->begin("", kept_.element, kept_.shape.with(0, rows));
+    }
+    files_.back()->write({data, static_cast<std::size_t>(kept_.bytes() / kept_.shape.items() * rows_in(batch))});
+  }
+
+  void commit() {
+    for (const auto& file : files_) file->commit();
+  }
+
+ private:
+  std::string path_of(Index part) const { return text(path_, '_', part, path_.ends_with(".npy") ? ".npy" : ".tensor"); }
+
+  Index rows_in(Index batch) const {
+    return source_ ? real_rows(kept_.shape.items(), source_->items_in(batch), source_->batch_size) : kept_.shape.items();
+  }
+
+  const Source* source_;
+  const Value& kept_;
+  std::string path_;
+  Index batches_;
+  Index save_every_;
+  std::vector<std::unique_ptr<TensorWriter>> files_;
+};
+
+struct TestRequest {
+  Names responses{};
+  Names files{};
+  Index save_every = 0;
+  Names weight_files{};
+  bool scores = true;
+};
+
+class Tester {
+ public:
+  Tester(Model& model, const RunSettings& settings, TestRequest request) : model_(model), settings_(settings), request_(std::move(request)) {
+    if (request_.responses.size() != request_.files.size()) {
+      fail("there are ", request_.responses.size(), " responses but ", request_.files.size(), " files");
+    }
+    goal_ = {.kept = request_.responses, .losses = request_.scores, .for_files = true};
+    // With nothing to score or save, the net still runs to its ends.
+    if (goal_.kept.empty() && !GraphBuilder(model, goal_).has_losses()) goal_.kept = GraphBuilder(model, goal_).ends();
+    GraphBuilder(model, goal_).build();  // Declares the parameters.
+  }
+
+  void load(const Names& weight_files) {
+    for (const std::string& file : request_.weight_files = weight_files) load_weights(model_, file);
+  }
+
+  // Returns each loss over all the items.
+  std::vector<Reading> run() {
+    if (const std::string missing = missing_weights(model_); !missing.empty()) fail("no weights were given for ", missing);
+    program_ = std::make_unique<Program>(model_, goal_);
+    Graph& graph = program_->graph();
+    const Source* driver = program_->driver();
+    batches_ = driver ? driver->batches() : 1;
+    const std::vector<const Value*> kept = plan_files();
+    Program::load({program_.get()});
+    model_.set_batches(Testing, 0);
+    for (const Meter& meter : graph.meters) totals_.push_back({&meter, {}});
+
+    // While the device runs one batch, the host writes the one before.
+    std::array<Readout, 2> readouts{Readout(graph, kept), Readout(graph, kept)};
+    for (Index batch = 0; batch <= batches_; ++batch) {
+      if (batch < batches_) {
+        clear_tallies(graph);
+        settings_.debug_mode ? print_steps(*program_) : program_->run();
+        readouts[batch % 2].request();
+      }
+      if (batch > 0) finish_batch(batch - 1, readouts[(batch - 1) % 2]);
+    }
+    for (FeatureFiles& files : files_) files.commit();
+    if (request_.scores) print_totals(driver ? driver->items : 1);
+    return totals_;
+  }
+
+ private:
+  std::vector<const Value*> plan_files() {
+    const Graph& graph = program_->graph();
+    std::vector<const Value*> kept;
+    Names outputs;
+    for (std::size_t i = 0; i < request_.files.size(); ++i) {
+      const std::string& name = request_.responses[i];
+      kept.push_back(graph.kept.at(name));
+      const Names paths = files_.emplace_back(*graph.responses.at(name), *kept.back(), request_.files[i], batches_, request_.save_every).paths();
+      outputs.insert(outputs.end(), paths.begin(), paths.end());
+    }
+    Names inputs = input_files(model_);
+    inputs.insert(inputs.end(), request_.weight_files.begin(), request_.weight_files.end());
+    refuse_overwriting(outputs, inputs);
+    return kept;
+  }
+
+  void finish_batch(Index batch, const Readout& readout) {
+    const std::vector<Reading> readings = readout.collect();
+    for (std::size_t i = 0; i < readings.size(); ++i) {
+      const Tally& tally = readings[i].tally;
+      if (!is_finite(tally.loss)) {
+        model_.set_batches(Testing, batch);
+        fail(readings[i].meter->layer->place(), ": the loss of batch ", batch, " is not finite", first_step_at_fault(*program_));
+      }
+      Tally& total = totals_[i].tally;
+      total = {total.loss + tally.loss, total.count + tally.count, total.correct + tally.correct, total.scored + tally.scored};
+    }
+    for (std::size_t i = 0; i < files_.size(); ++i) files_[i].add(batch, &readout.get<char>(i));
+    Console& console = model_.console();
+    if (console.stop_requested()) fail("interrupted; no file was written");
+    if (request_.scores && settings_.display_iter > 0 && batch % settings_.display_iter == 0) {
+      console.result(text("Iteration ", batch, "  ", losses_text(readings), '\n'));
+    }
+    const Source* driver = program_->driver();
+    if (driver) console.progress(request_.scores ? "Testing" : "Extracting", lesser(driver->items, (batch + 1) * driver->batch_size), driver->items, "");
+  }
+
+  void print_totals(Index items) const {
+    std::string line = text("Average over ", batches_, " iterations  ");
+    for (const Reading& total : totals_) line += text(" eval = ", total.accuracy(), "  ");
+    model_.console().result(text(line, "\nMean over ", items, " items:", losses_text(totals_), '\n'));
+  }
+
+  Model& model_;
+  const RunSettings& settings_;
+  TestRequest request_;
+  Goal goal_;
+  std::unique_ptr<Program> program_;
+  Index batches_ = 0;
+  std::deque<FeatureFiles> files_;
+  std::vector<Reading> totals_;
+};
+
+}  // namespace marvin
+
+// ==== run/training_log.hpp ===========================================================================================
+// The CSV log of a training run.
+
+namespace marvin {
+
+class TrainingLog {
+ public:
+  // A run that goes on from an iteration keeps the rows before it.
+  TrainingLog(std::string path, Index first_iteration) : path_(std::move(path)) {
+    std::ifstream earlier(path_);
+    for (std::string row; first_iteration > 0 && std::getline(earlier, row) && !earlier.eof();) {
+      const std::optional<double> iteration = parse_number(row.substr(0, row.find(',')));
+      if (iteration && *iteration < static_cast<double>(first_iteration)) start_ += row + '\n';
+    }
+  }
+
+  // The file is replaced only when there is a first row for it.
+  void add(Index iteration, const char* phase, const std::vector<Reading>& readings, double rate) {
+    if (!file_.is_open()) {
+      OutputFile fresh(path_);
+      fresh.write(start_);
+      fresh.commit();
+      file_.open(path_, std::ios::app);
+    }
+    for (const Reading& reading : readings) {
+      file_ << text(iteration, ',', phase, ',', cell(reading.meter->layer->name), ',', exact_text(reading.loss()), ',',
+                    reading.meter->has_accuracy ? exact_text(reading.accuracy()) : "", ',', exact_text(rate), '\n');
+    }
+    if (!file_.flush()) fail("cannot write ", quote(path_), ": ", system_message());
+  }
+
+ private:
+  // A spreadsheet must not take a name for a formula.
+  static std::string cell(const std::string& name) {
+    std::string content = name.find_first_of("=+-@") == 0 ? "'" : "";
+    for (const char c : printable(name)) content += c == '"' ? "\"\"" : std::string{c};
+    return content.find_first_of(",\"") == std::string::npos ? content : '"' + content + '"';
+  }
+
+  std::string path_;
+  std::string start_ = "iteration,phase,layer,loss,accuracy,learning_rate\n";
+  std::ofstream file_;
+};
+
+}  // namespace marvin
+
+// ==== run/solver.hpp =================================================================================================
+// Solver: the training loop.
+
+namespace marvin {
+
+class Solver {
+ public:
+  std::string path;  // The start of every output's name.
+
+  explicit Solver(const std::string& net_file, Options options = {})
+      : model_(net_file, std::move(options)), settings_(model_.file.block<TrainSettings>("train")) {
+    path = settings_.path;
+  }
+
+  // Reads the data's headers and makes room for the parameters. Returns their bytes.
+  std::size_t Malloc(Phase /*phase*/ = Training) {
+    model_.start(settings_);
+    keep_the_summed_batch();
+    const std::vector<LayerEntry>& layers = model_.file.layers();
+    const auto serves = [](const LayerEntry& layer) { return layer.is_data() && layer.runs_in(Testing); };
+    const auto scores = [](const LayerEntry& layer) { return layer.out.empty() && layer.runs_in(Testing); };
+    tests_ = settings_.test_iter > 0 && settings_.test_interval > 0 && std::any_of(layers.begin(), layers.end(), serves) &&
+             std::any_of(layers.begin(), layers.end(), scores);
+    GraphBuilder(model_, {.phase = Training, .every_layer = true}).build();
+    if (tests_) GraphBuilder(model_, {.phase = Testing, .every_layer = true}).build();
+    return model_.allocate_parameters();
+  }
+
+  void randInit() {
+    for (const auto& [key, parameter] : model_.parameters) {
+      if (parameter.loaded || parameter.settings.filler != ParameterSettings::Filler::Gaussian || parameter.settings.filler_param != 0) continue;
+      zero_filled_.push_back(&parameter);
+    }
+    fill_weights(model_);
+  }
+
+  void loadWeights(const std::string& file, bool /*diff*/ = false) { load_weights(model_, file); }
+
+  void saveWeights(const std::string& file) {
+    finish_saving();
+    write_records(file, weight_records(model_));
+  }
+
+  // Runs from iteration `first` to max_iter, writing snapshots and the log. False if the console stopped it early.
+  bool train(Index first = 0) {
+    check_outputs();
+    begin(first);
+    TrainingLog log(path + "_log.csv", first);
+    Index iteration = first;
+    for (Index next = first; !model_.console().stop_requested(); iteration = next) {
+      if (iteration > settings_.schedule.max_iter) break;
+      if (tests_ && is_due(iteration, settings_.test_interval)) test(iteration, log);
+      if (iteration != first && is_due(iteration, settings_.snapshot_iter)) snapshot(iteration, log);
+      if (iteration == settings_.schedule.max_iter) break;
+      next = run_from(iteration, log);
+    }
+    const bool finished = iteration >= settings_.schedule.max_iter;
+    finished ? catch_up(log) : snapshot(iteration, log);
+    finish_saving();
+    check_progress(true);
+    return finished;
+  }
+
+  Model& model() { return model_; }
+  const TrainSettings& settings() const { return settings_; }
+
+  // Plans and loads both phases, and leaves the solver ready for iteration `first`.
+  Program& begin(Index first) {
+    report_fresh_parameters();
+    training_ = std::make_unique<Program>(model_, Goal{.phase = Training}, &settings_);
+    if (tests_) testing_ = std::make_unique<Program>(model_, Goal{.phase = Testing});
+    Program::load(tests_ ? std::vector{training_.get(), testing_.get()} : std::vector{training_.get()});
+    for (auto& readout : readouts_) readout = std::make_unique<Readout>(training_->graph(), std::vector<const Value*>{progress_of(model_)});
+    trust_loaded_statistics();
+    find_loss_scale();
+    send(model_.device, *progress_of(model_), progress_ = {.iteration = first});
+    first_ = first;
+    return *training_;
+  }
+
+ private:
+  // Past this many, halving the loss scale is not going to help.
+  static constexpr Index kMostSkipsInARow = 32;
+
+  struct Sent {
+    Index last_iteration;
+    const Readout* readout;
+  };
+
+  static bool is_due(Index iteration, Index interval) { return interval > 0 && iteration % interval == 0; }
+
+  // The rates were tuned to the sum of the gradients of all the file's GPUs.
+  void keep_the_summed_batch() {
+    if (model_.options.devices.size() > 1) fail("--device names several GPUs, and this build trains on one");
+    const Index replicas = std::ssize(settings_.gpus);
+    if (replicas <= 1) return;
+    settings_.train_iter *= replicas;
+    model_.notice_once(text("The net file names ", replicas, " GPUs and one device is used: train_iter is raised to ", settings_.train_iter,
+                            " to keep the summed batch."));
+  }
+
+  void check_outputs() const {
+    refuse_overwriting({path + ".marvin", path + "_log.csv"}, input_files(model_));
+    const OutputFile trial(path + ".marvin");
+  }
+
+  void report_fresh_parameters() {
+    const auto is_loaded = [](const auto& entry) { return entry.second.loaded; };
+    const std::string missing = missing_weights(model_);
+    if (!missing.empty() && std::any_of(model_.parameters.begin(), model_.parameters.end(), is_loaded)) {
+      model_.notice_once("Not in the weight files, so starting from their fillers: " + missing);
+    }
+    for (const Parameter* parameter : zero_filled_) {
+      if (!parameter->loaded) model_.notice_once(text(parameter->layer->place(), ": warning: a Gaussian filler of deviation 0 starts ", quote(parameter->name), " as zeros"));
+    }
+  }
+
+  void trust_loaded_statistics() {
+    for (const auto& [key, parameter] : model_.parameters) {
+      if (!parameter.statistic || !parameter.loaded || !parameter.trained) continue;
+      const Value& mass = *solver_state(model_, parameter, 1);
+      upload(model_.device, Record::of("", kCompute, mass.shape, std::vector<ComputeT>(mass.shape.count(), 1)), mass);
+    }
+  }
+
+  // Dry passes on the first batch find the largest scale that does not overflow. The run starts well below it.
+  void find_loss_scale() {
+    constexpr ComputeT kStep = 16;
+    const Index batch = model_.batches(Training);
+    ComputeT scale = kScalesLoss ? 0x1p24 : 1;
+    for (bool finite = !kScalesLoss; !finite && scale > 0x1p-16; scale /= kStep) {
+      send(model_.device, *model_.loss_scale(), scale);
+      send(model_.device, *progress_of(model_), Progress{.dry = 1});
+      training_->run();
+      finite = fetch<Progress>(model_.device, *progress_of(model_)).skipped == 0;
+      model_.set_batches(Training, batch);
+      model_.check_faults();
+    }
+    send(model_.device, *model_.loss_scale(), scale);
+  }
+
+  double rate(Index iteration) const { return settings_.schedule.rate(iteration, settings_.milestones.data(), std::ssize(settings_.milestones)); }
+
+  // Sends iterations up to the next thing that is due, then reports on those sent before, so the device never idles.
+  Index run_from(Index iteration, TrainingLog& log) {
+    Index next = lesser(settings_.schedule.max_iter, iteration + (settings_.debug_mode && settings_.train_iter == 1 ? 1 : stride_));
+    for (const Index interval : {tests_ ? settings_.test_interval : 0, settings_.snapshot_iter}) {
+      if (interval > 0) next = lesser(next, round_up(iteration + 1, interval));
+    }
+    if (settings_.display_iter > 0) next = lesser(next, round_up(iteration, settings_.display_iter) + 1);
+
+    const auto began = std::chrono::steady_clock::now();
+    settings_.debug_mode && settings_.train_iter == 1 ? print_steps(*training_) : training_->run(next - iteration);
+    Readout& readout = *readouts_[sent_ && sent_->readout == readouts_[0].get()];
+    readout.request();
+    catch_up(log);
+    sent_ = {next - 1, &readout};
+    if (!model_.device.is_gpu()) catch_up(log);
+    // Short enough for the progress bar and Ctrl-C, long enough for launches not to count.
+    const bool quick = std::chrono::steady_clock::now() - began < std::chrono::milliseconds(100);
+    if (next - iteration == stride_ || !quick) stride_ = std::clamp<Index>(quick ? stride_ * 2 : stride_ / 2, 1, 256);
+    return next;
+  }
+
+  void catch_up(TrainingLog& log) {
+    if (!sent_) return;
+    const auto [iteration, readout] = *std::exchange(sent_, std::nullopt);
+    const std::vector<Reading> readings = readout->collect();
+    progress_ = readout->get<Progress>(0);
+    check_progress(false);
+    Console& console = model_.console();
+    if (is_due(iteration, settings_.display_iter)) {
+      console.result(text("Iteration ", iteration, "  learning_rate = ", rate(iteration), losses_text(readings), '\n'));
+      log.add(iteration, "train", readings, rate(iteration));
+    }
+    const Index items = settings_.train_iter * (training_->driver() ? training_->driver()->batch_size : 1);
+    console.progress("Training", (iteration + 1 - first_) * items, (settings_.schedule.max_iter - first_) * items,
+                     "loss " + fixed_text(readings.back().loss(), 4));
+  }
+
+  // One overflow in half is routine. Anywhere else, or over and over, the run has diverged.
+  void check_progress(bool at_the_end) {
+    const Index skips = progress_.skipped_in_a_row;
+    const bool nothing_learned = at_the_end && skips > 0 && skips == progress_.iteration - first_;
+    if (skips < (kScalesLoss ? kMostSkipsInARow : at_the_end ? 1 : 4) && !nothing_learned) return;
+    send(model_.device, *progress_of(model_), Progress{.dry = 1});
+    send(model_.device, *model_.loss_scale(), ComputeT{1});
+    fail("training diverged: the gradients have not been finite since iteration ", progress_.iteration - skips,
+         first_step_at_fault(*training_), ". A lower base_lr or smaller inputs may help");
+  }
+
+  void test(Index iteration, TrainingLog& log) {
+    catch_up(log);
+    ++model_.weights_version;
+    Graph& graph = testing_->graph();
+    if (!test_readout_) test_readout_ = std::make_unique<Readout>(graph, std::vector<const Value*>{});
+    clear_tallies(graph);
+    testing_->run(settings_.test_iter);
+    test_readout_->request();
+    const std::vector<Reading> readings = test_readout_->collect();
+    model_.console().result(text(std::string(81, ' '), "Iteration ", iteration, losses_text(readings), '\n'));
+    log.add(iteration, "test", readings, rate(iteration));
+  }
+
+  // The file is written while training goes on.
+  void snapshot(Index iteration, TrainingLog& log) {
+    catch_up(log);
+    finish_saving();
+    saving_ = std::async(std::launch::async, write_records, text(path, "_snapshot_", iteration, ".marvin"), weight_records(model_));
+  }
+
+  void finish_saving() {
+    if (saving_.valid()) saving_.get();
+  }
+
+  Model model_;
+  TrainSettings settings_;
+  bool tests_ = false;
+  std::vector<const Parameter*> zero_filled_;
+  std::unique_ptr<Program> training_;
+  std::unique_ptr<Program> testing_;
+  std::array<std::unique_ptr<Readout>, 2> readouts_;
+  std::unique_ptr<Readout> test_readout_;
+  std::optional<Sent> sent_;
+  Progress progress_;
+  Index first_ = 0;
+  Index stride_ = 1;
+  std::future<void> saving_;
+};
+
+}  // namespace marvin
+
+// ==== cli/run_commands.hpp ===========================================================================================
+// marvin train, test and extract.
+
+namespace marvin::cli {
+
+inline int train(Arguments& arguments) {
+  const Index first = arguments.operands.size() > 2 ? whole_number(arguments.operand(2), "the iteration") : 0;
+  Solver solver(arguments.operand(0), arguments.options);
+  solver.Malloc(Training);
+  solver.randInit();
+  for (const std::string& file : split(arguments.operand(1))) solver.loadWeights(file);
+  Terminal& terminal = *arguments.terminal;
+  terminal.notice(text("Training on the ", solver.model().device.name(), " in ", about(kStorage).name, " with seed ", solver.model().seed, '.'));
+  terminal.catch_signals();
+  if (!solver.train(first)) {
+    terminal.notice("Interrupted. The last snapshot holds all that was learned.");
+    return 128 + terminal.signal_number();
+  }
+  solver.saveWeights(solver.path + ".marvin");
+  terminal.notice("Wrote " + printable(solver.path + ".marvin"));
+  return 0;
+}
+
+inline Names trained_weights(const Model& model) {
+  if (model.parameters.empty()) return {};
+  if (!model.file.has_output_path()) fail("name a weight file: ", quote(model.file.path()), " has no train path to find one by");
+  const std::string file = model.file.block<TrainSettings>("train").path + ".marvin";
+  if (!file_exists(file)) fail("there is no ", quote(file), " yet: run train first, or name a weight file");
+  return {file};
+}
+
+inline int test_or_extract(Arguments& arguments, bool scores) {
+  TestRequest request{split(arguments.operand(2)), split(arguments.operand(3)), 0, split(arguments.operand(1)), scores};
+  if (request.responses.size() != request.files.size() || (!scores && request.files.empty())) {
+    throw UsageError(text(scores ? "test" : "extract", " needs a file for each response: there are ", request.responses.size(), " responses and ", request.files.size(), " files"));
+  }
+  if (arguments.operands.size() > 4) request.save_every = whole_number(arguments.operand(4), "SAVE_EVERY");
+  Model model(arguments.operand(0), arguments.options);
+  const auto settings = model.file.block<RunSettings>("test");
+  model.start(settings);
+  Tester tester(model, settings, request);
+  model.allocate_parameters();
+  tester.load(request.weight_files.empty() ? trained_weights(model) : request.weight_files);
+  arguments.terminal->catch_signals();
+  tester.run();
+  return 0;
+}
+
+inline int test(Arguments& arguments) { return test_or_extract(arguments, true); }
+inline int extract(Arguments& arguments) { return test_or_extract(arguments, false); }
+
+}  // namespace marvin::cli
+
+// ==== cli/time_command.hpp ===========================================================================================
+// marvin time: how long an iteration takes, and each step against the least that it could take.
+
+namespace marvin::cli {
+
+struct StepTime {
+  std::string name;
+  std::string plan;
+  double milliseconds;
+  double floor;
+};
+
+// The median of several runs that are each long enough for the clock, after one that warms up.
+inline double milliseconds_per_iteration(Program& program) {
+  constexpr double kRunMilliseconds = 100;
+  const Stopwatch stopwatch(program.graph().model.device);
+  const auto time = [&](Index count) { return stopwatch.milliseconds([&] { program.run(count); }) / static_cast<double>(count); };
+  time(1);
+  const Index once = divide_up(static_cast<Index>(kRunMilliseconds * 1000), static_cast<Index>(time(1) * 1000) + 1);
+  const Index count = program.graph().model.device.is_gpu() ? round_up(once, 8) : once;
+  time(count);
+  std::array<double, 5> runs{};
+  for (double& run : runs) run = time(count);
+  std::sort(runs.begin(), runs.end());
+  return runs[runs.size() / 2];
+}
+
+// The card's own figures: memory at its nominal rate, and dense 16-bit products at the rate of its generation.
+inline double floor_milliseconds(const Device& device, const Step& step) {
+  if (!device.is_gpu()) return 0;
+  const auto kilohertz = [&](cudaDeviceAttr clock) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, clock, device.id()), "reading the GPU's clocks");
+    return static_cast<double>(value);
+  };
+  const cudaDeviceProp& card = device.properties();
+  const int flops_per_clock = !kMixedPrecision ? 256 : card.major == 9 || card.major == 10 ? 4096 : card.major == 8 && card.minor == 0 ? 2048 : 1024;
+  double bytes = 0;
+  for (const auto* touched : {&step.reads, &step.writes}) {
+    for (const Value* value : *touched) bytes += value->name == "workspace" || value->name.starts_with("data/") ? 0 : static_cast<double>(value->bytes());
+  }
+  return greater(step.flops / (kilohertz(cudaDevAttrClockRate) * card.multiProcessorCount * flops_per_clock),
+                 bytes / (kilohertz(cudaDevAttrMemoryClockRate) * card.memoryBusWidth / 4));
+}
+
+// Each step alone, as a short chain of itself. That spoils the net's numbers, so it comes last.
+inline std::vector<StepTime> time_steps(Program& program) {
+  constexpr int kRepeats = 4;
+  const Device& device = program.graph().model.device;
+  const Stopwatch stopwatch(device);
+  std::vector<StepTime> times;
+  program.walk([&](const Step& step, const std::function<void()>& launch) {
+    double milliseconds = stopwatch.milliseconds(launch);
+    if (device.is_gpu()) {
+      const CudaGraph graph(device, CudaGraph::chain({step.launch, {}, step.awaits_inputs}, kRepeats));
+      graph.launch();
+      milliseconds = stopwatch.milliseconds([&] { graph.launch(); }) / kRepeats;
+    }
+    const bool planned = step.convolution && step.convolution->choice.engine;
+    times.push_back({step.name(), planned ? step.convolution->choice.name() : "", milliseconds, floor_milliseconds(device, step)});
+  });
+  return times;
+}
+
+inline void report_times(const Arguments& arguments, Program& program) {
+  Model& model = program.graph().model;
+  const double milliseconds = milliseconds_per_iteration(program);
+  model.check_faults();
+  const Index items = program.batches_per_iteration() * (program.driver() ? program.driver()->batch_size : 1);
+  const double speed = static_cast<double>(items) * 1000 / milliseconds;
+  const Index bytes = program.bytes_without_data();
+  const Index skipped = program.graph().trains() ? fetch<Progress>(model.device, *progress_of(model)).skipped : 0;
+  std::string table = text(std::left, std::setw(48), "step", std::setw(18), "plan", std::right, std::setw(10), "us", std::setw(10), "floor", '\n');
+  Names rows;
+  for (const StepTime& step : time_steps(program)) {
+    table += text(std::left, std::setw(48), step.name, std::setw(18), step.plan, std::right, std::setw(10), fixed_text(step.milliseconds * 1000, 1),
+                  std::setw(10), fixed_text(step.floor * 1000, 1), '\n');
+    rows.push_back(text(R"({"name": )", json_string(step.name), R"(, "plan": )", json_string(step.plan), R"(, "ms": )", step.milliseconds,
+                        R"(, "floor_ms": )", step.floor, '}'));
+  }
+  model.console().result(
+      arguments.has("--json")
+          ? text(R"({"device": )", json_string(model.device.name()), R"(, "ms": )", milliseconds, R"(, "items_per_second": )", speed,
+                 R"(, "peak_bytes": )", bytes, R"(, "skipped_updates": )", skipped, ", \"steps\": [\n", join(rows, ",\n"), "]}\n")
+          : text(table, '\n', model.device.name(), ": ", fixed_text(milliseconds, 4), " ms per iteration, ", fixed_text(speed, 0), " items/s, ",
+                 bytes_text(bytes), " without the data set", skipped > 0 ? text(", ", skipped, " updates skipped") : "", '\n'));
+}
+
+inline int time(Arguments& arguments) {
+  if (arguments.phase == Training) {
+    arguments.options.overrides.insert(arguments.options.overrides.begin(), {"train.path=unused", "train.test_iter=0"});
+    Solver solver(arguments.operand(0), arguments.options);
+    solver.Malloc(Training);
+    solver.randInit();
+    report_times(arguments, solver.begin(0));
+    return 0;
+  }
+  Model model(arguments.operand(0), arguments.options);
+  model.start(model.file.block<RunSettings>("test"));
+  Goal goal{.losses = false};
+  goal.kept = {GraphBuilder(model, goal).last_response()};
+  GraphBuilder(model, goal).build();
+  model.allocate_parameters();
+  fill_weights(model);
+  for (auto& [key, parameter] : model.parameters) parameter.loaded = true;
+  Program program(model, goal);
+  Program::load({&program});
+  report_times(arguments, program);
+  return 0;
+}
+
+}  // namespace marvin::cli
+
+// ==== cli/command_line.hpp ===========================================================================================
+// The whole command line, as a function, so that a program with layers of its own has it too.
+
+namespace marvin::cli {
+
+struct Command {
+  const char* name;
+  const char* operands;
+  std::size_t fewest;
+  std::size_t most;
+  const char* summary;
+  const char* details;
+  std::string flags;
+  int (*run)(Arguments&);
+};
+
+inline std::vector<Command> commands() {
+  const std::string running = "--device,--set,--input,--seed,--no-fuse,--deterministic,--tf32,";
+  return {
+      {"train", "NET [WEIGHTS[,..] [ITERATION]]", 1, 3, "train a net",
+       "Weight files are loaded in order over the fillers. ITERATION is where the schedule starts.\n"
+       "Writes PATH.marvin, PATH_snapshot_N.marvin and PATH_log.csv, where PATH is the train block's \"path\".",
+       running, train},
+      {"test", "NET [WEIGHTS[,..] [RESPONSES FILES [SAVE_EVERY]]]", 1, 5, "score a net on its test data",
+       "Without WEIGHTS, it uses those that train wrote. RESPONSES and FILES are as for extract.\n"
+       "With SAVE_EVERY, each response goes to FILE_0.tensor, FILE_1.tensor, ... of that many batches each.",
+       running, test},
+      {"extract", "NET WEIGHTS[,..] RESPONSES FILES", 4, 4, "write responses to files",
+       "RESPONSES and FILES are lists with commas. A file gets every item once, in order; one named *.npy is a NumPy array.\n"
+       "Layers and data files that the responses do not need are skipped.",
+       running, extract},
+      {"time", "NET", 1, 1, "time an iteration, and each step of it",
+       "The weights come from the fillers. Inference runs up to the net's last response.", running + "--shape,--phase,--json", time},
+      {"layers", "", 0, 0, "print the reference of all layers and settings", "This is docs/layers.md, with any layers that this program adds.",
+       "--json", layers},
+  };
+}
+
+inline std::string overview() {
+  std::string help = "Marvin trains and runs N-dimensional convolutional nets.\n\nUsage: marvin COMMAND ...\n\n";
+  for (const Command& command : commands()) help += text("  ", std::left, std::setw(10), command.name, command.summary, '\n');
+  return help + "\nmarvin COMMAND --help says more; marvin --version names this build.\n";
+}
+
+inline std::string usage(const Command& command) { return text("Usage: marvin ", command.name, ' ', command.operands, " [options]"); }
+
+inline std::string help(const Command& command) {
+  std::string page = text(usage(command), "\n\nTo ", command.summary, ".\n", command.details, "\n\n");
+  for (const Flag& flag : all_flags()) {
+    if (!contains(split(command.flags), flag.name)) continue;
+    page += text("  ", std::left, std::setw(28), text(flag.name, ' ', flag.value ? flag.value : ""), flag.help, '\n');
+  }
+  return page;
+}
+
+inline std::string version() {
+  return text("marvin ", kVersion, " (StorageT=", about(kStorage).name, " ComputeT=", about(kCompute).name, ", CUDA ", CUDART_VERSION / 1000, '.',
+              CUDART_VERSION % 1000 / 10, ", cuDNN ", cudnnGetVersion(), ")\n");
+}
+
+inline int dispatch(const Names& words) {
+  Arguments arguments;
+  const auto print = [&](const std::string& page) { return arguments.terminal->result(page), 0; };
+  if (words.empty()) throw UsageError("no command was given\n\n" + overview());
+  if (words[0] == "--help" || words[0] == "-h" || words[0] == "help") return print(overview());
+  if (words[0] == "--version") return print(version());
+  Names known;
+  for (const Command& command : commands()) {
+    if (known.emplace_back(command.name) != words[0]) continue;
+    if (contains(words, "--help") || contains(words, "-h")) return print(help(command));
+    parse({words.begin() + 1, words.end()}, split(command.flags), arguments);
+    const std::size_t count = arguments.operands.size();
+    if (count < command.fewest || count > command.most) throw UsageError(text(count < command.fewest ? "too few" : "too many", " operands\n", usage(command)));
+    return command.run(arguments);
+  }
+  throw UsageError(text("unknown command ", quote(words[0]), "; the commands are ", join(known)));
+}
+
+}  // namespace marvin::cli
+
+namespace marvin {
+
+// What main() does. Returns the exit status: 1 for an error, 2 for bad usage.
+inline int command_line(int argc, const char* const* argv) {
+  try {
+    return cli::dispatch({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+    return dynamic_cast<const cli::UsageError*>(&error) ? 2 : 1;
+  }
+}
+
+}  // namespace marvin
+
+// ==== marvin.hpp =====================================================================================================
+
+// The layers register themselves, so each only has to be included.
+
+// Running them.

@@ -1,0 +1,60 @@
+// The plans that won, on disk, one small file each. It is only a cache: any trouble with it means timing again.
+#pragma once
+
+#include <cstdlib>
+#include <optional>
+
+#include "../io/file.hpp"
+
+namespace marvin {
+
+class PlanCache {
+ public:
+  // `context` names all that a plan depends on besides its problem: the card, the libraries, the precision.
+  explicit PlanCache(std::string context) : context_(std::move(context)) {
+    const auto variable = [](const char* name) { return std::string(std::getenv(name) ? std::getenv(name) : ""); };
+    if (!variable("HOME").empty()) folder_ = variable("HOME") + "/.cache/marvin";
+    if (!variable("XDG_CACHE_HOME").empty()) folder_ = variable("XDG_CACHE_HOME") + "/marvin";
+    if (!variable("MARVIN_CACHE").empty()) folder_ = variable("MARVIN_CACHE");
+  }
+
+  std::optional<std::string> find(const std::string& problem) const {
+    if (folder_.empty() || !file_exists(path(problem))) return std::nullopt;
+    try {
+      const MappedFile file(path(problem));
+      const std::string plan(file.bytes().substr(lesser(header(problem, "").size(), file.bytes().size())));
+      return file.bytes().starts_with(header(problem, plan)) ? std::optional(plan) : std::nullopt;
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  }
+
+  // False if it could not be written.
+  bool store(const std::string& problem, const std::string& plan) const {
+    if (folder_.empty()) return false;
+    try {
+      OutputFile file(path(problem));
+      file.write(header(problem, plan) + plan);
+      file.commit();
+      return true;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
+ private:
+  static std::string digest(const std::string& content) {
+    return text(std::hex, std::hash<std::string>()(content) | std::size_t{1} << 63);  // Always 16 digits.
+  }
+
+  std::string path(const std::string& problem) const { return text(folder_, '/', digest(context_ + problem), ".plan"); }
+
+  std::string header(const std::string& problem, const std::string& plan) const {
+    return text(context_, '\n', problem, '\n', digest(plan), '\n');
+  }
+
+  std::string context_;
+  std::string folder_;
+};
+
+}  // namespace marvin

@@ -1,0 +1,143 @@
+// Random operands on which the plans for one problem are timed, and checked against the definition.
+#pragma once
+
+#include <array>
+
+#include "../base/random.hpp"
+#include "../device/cuda_graph.hpp"
+#include "reference.hpp"
+
+namespace marvin {
+
+struct NoiseKernel {
+  Random random;
+  StorageT* data;
+
+  MARVIN_HOST_DEVICE void operator()(Index pack) const {
+    const std::uint64_t bits = random.bits(pack);
+    Pack values;
+    MARVIN_EACH_LANE(lane) values[lane] = static_cast<std::int8_t>(bits >> 8 * lane) / ComputeT{128};
+    store_pack(data, pack, values);
+  }
+};
+
+// Packs spread over the result, the first and last among them.
+struct Samples {
+  static constexpr int kCount = 64;
+  using Packs = std::array<Pack, kCount>;
+
+  Problem problem;
+  Operands operands;
+  Grid packs;
+  Index spread;  // The threads that share the products of one sample.
+  Pack* found;
+
+  MARVIN_HOST_DEVICE Cell cell(Index sample) const {
+    const Index count = packs.rows * packs.columns;
+    const Index index = sample == 0 ? 0 : sample == 1 ? count - 1 : Random{}.below(count, sample);
+    return {index / packs.columns, index % packs.columns, index};
+  }
+
+  MARVIN_HOST_DEVICE Pack operator()(Cell share) const {
+    return reference::partial_sum(problem, operands, cell(share.column), share.row, spread);
+  }
+
+  MARVIN_HOST_DEVICE void operator()(const Summed<Pack>& sum) const {
+    found[sum.column] = reference::expected(problem, operands, cell(sum.column), sum.total);
+  }
+};
+
+struct ReadSamplesKernel {
+  Samples samples;
+
+  MARVIN_HOST_DEVICE void operator()(Index sample) const {
+    samples.found[sample] = load_pack(samples.operands.result(samples.problem.unknown), samples.cell(sample));
+  }
+};
+
+class Trial {
+ public:
+  Trial(const Device& device, const Problem& problem, Index workspace)
+      : device_(device), problem_(problem), workspace_(device.allocate(workspace)), found_(device.allocate(sizeof expected_)) {
+    const Epilogue& epilogue = problem.epilogue;
+    operands_ = {.x = noise(problem.in_rows() * problem.in_channels),
+                 .w = noise(problem.out_channels * problem.filter_size()),
+                 .y = noise(problem.out_rows() * problem.out_channels),
+                 .bias = epilogue.bias ? noise(problem.result_columns()) : nullptr,
+                 .addend = epilogue.addend ? noise(problem.result_count()) : nullptr,
+                 .gate = epilogue.gate ? noise(problem.result_count()) : nullptr};
+    reset_result();
+    const SumPlan plan({samples().spread, Samples::kCount}, device);
+    const Memory partials = device.allocate(plan.chunks * Index{sizeof expected_});
+    const Memory arrivals = device.allocate(plan.tiles * Index{sizeof(unsigned)});
+    launch_sums({&device}, plan, reinterpret_cast<Pack*>(partials.get()), reinterpret_cast<unsigned*>(arrivals.get()), samples(), samples());
+    device.copy(expected_.data(), found_.get(), sizeof expected_);
+  }
+
+  // Replayed as a graph, so that the host's launch time does not count. One far behind `best` is not timed closely.
+  double milliseconds(const Plan& plan, double best) {
+    run(plan, {&device_});  // Loads the kernels, which must not happen during capture.
+    const double rough = timed(CudaGraph(device_, chain(plan, 1)));
+    if (rough > 1.5 * best + 0.02) return rough;
+    const int repeats = static_cast<int>(std::clamp(0.5 / rough, 1.0, 10.0));
+    const CudaGraph graph(device_, chain(plan, repeats));
+    return std::min({timed(graph), timed(graph), timed(graph)}) / repeats;
+  }
+
+  bool is_right(const Plan& plan, Constraints constraints) {
+    reset_result();
+    run(plan, {&device_});
+    launch_each({&device_}, {Samples::kCount}, ReadSamplesKernel{samples()});
+    Samples::Packs actual;
+    device_.copy(actual.data(), found_.get(), sizeof actual);
+    double error = 0;
+    double size = 0;
+    for (int i = 0; i < Samples::kCount * kLanes; ++i) {
+      const double wanted = expected_[i / kLanes][i % kLanes];
+      error += std::pow(actual[i / kLanes][i % kLanes] - wanted, 2);
+      size += wanted * wanted;
+    }
+    // A few roundings of the result. Floats also get the error of long sums and of Winograd's transforms.
+    const double tolerance = kStorage == Element::BFloat16                   ? 1e-2
+                             : kStorage == Element::Half || constraints.tf32 ? 1.5e-3
+                             : kStorage == Element::Float                    ? 3e-5
+                                                                             : 1e-12;
+    return std::sqrt(error) <= tolerance * std::sqrt(size);
+  }
+
+ private:
+  StorageT* noise(Index count) {
+    auto* data = reinterpret_cast<StorageT*>(memory_.emplace_back(device_.allocate(count * Index{sizeof(StorageT)})).get());
+    launch_each({&device_}, {count / kLanes}, NoiseKernel{Random{}.fork(std::ssize(memory_)), data});
+    return data;
+  }
+
+  void reset_result() {
+    launch_each({&device_}, {problem_.result_count() / kLanes}, NoiseKernel{Random{}, operands_.result(problem_.unknown)});
+  }
+
+  Samples samples() const {
+    return {problem_, operands_, reference::packs_of(problem_), lesser<Index>(problem_.depth(), 4096), reinterpret_cast<Pack*>(found_.get())};
+  }
+
+  void run(const Plan& plan, const Queue& queue) const { plan.run(queue, operands_, workspace_.get()); }
+
+  std::vector<CudaGraph::Task> chain(const Plan& plan, int repeats) const {
+    return CudaGraph::chain({[&](const Queue& queue) { run(plan, queue); }, {}, plan.awaits_inputs}, repeats);
+  }
+
+  double timed(const CudaGraph& graph) {
+    return stopwatch_.milliseconds([&] { graph.launch(); });
+  }
+
+  const Device& device_;
+  const Problem& problem_;
+  Memory workspace_;
+  Memory found_;
+  std::vector<Memory> memory_;
+  Operands operands_;
+  Samples::Packs expected_{};
+  Stopwatch stopwatch_{device_};
+};
+
+}  // namespace marvin

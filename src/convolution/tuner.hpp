@@ -1,0 +1,197 @@
+// Choosing a plan for each problem: from the cache, or else by timing what every engine proposes.
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "../net/options.hpp"
+#include "cublas.hpp"
+#include "cudnn.hpp"
+#include "plan_cache.hpp"
+#include "trial.hpp"
+
+namespace marvin {
+
+struct EpilogueKernel {
+  Epilogue epilogue;
+  Operands operands;
+  StorageT* result;
+
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
+    store_pack(result, cell, finished(load_pack(result, cell), cell, epilogue, operands));
+  }
+};
+
+class Tuner {
+ public:
+  struct Choice {
+    const Engine* engine = nullptr;
+    bool fused = true;  // Otherwise the epilogue is a second pass.
+    Plan plan{};
+
+    std::string name() const { return text(engine->name, fused ? "" : "+epilogue"); }
+  };
+
+  Tuner(const Device& device, const Options& options)
+      : device_(device), console_(*options.console), constraints_{options.deterministic, options.tf32}, cache_(context()) {}
+
+  // The answers are keyed by Problem::key().
+  std::map<std::string, Choice> choose(const std::vector<Problem>& problems) {
+    std::map<std::string, Contest> contests;
+    for (const Problem& problem : problems) contests.try_emplace(problem.key(), Contest{problem});
+    std::vector<Contest*> open;
+    for (auto& [key, contest] : contests) open.push_back(&contest);
+    in_parallel(open, [&](Contest* contest) { restore(*contest); });
+    std::erase_if(open, [](const Contest* contest) { return contest->winner.engine != nullptr; });
+
+    constexpr Index kBuiltAtOnce = 16;  // Enough to keep the threads busy, few enough to show progress.
+    for (Index first = 0, count = std::ssize(open); first < count; first += kBuiltAtOnce) {
+      console_.progress("Timing GPU plans (once)", first, count, "");
+      const std::vector<Contest*> round(open.begin() + first, open.begin() + lesser(count, first + kBuiltAtOnce));
+      in_parallel(round, [&](Contest* contest) { propose(*contest); });
+      std::vector<Candidate*> candidates;
+      for (Contest* contest : round) {
+        for (Candidate& candidate : contest->candidates) candidates.push_back(&candidate);
+      }
+      in_parallel(candidates, [&](Candidate* candidate) { attempt([&] { candidate->plan = candidate->draft(); }); });
+      for (Contest* contest : round) decide(*contest);
+    }
+    if (!open.empty()) console_.progress("Timing GPU plans (once)", std::ssize(open), std::ssize(open), "");
+
+    std::map<std::string, Choice> choices;
+    for (auto& [key, contest] : contests) choices[key] = with_epilogue(contest.problem, contest.winner);
+    return choices;
+  }
+
+ private:
+  static constexpr std::array<const Engine*, 3> kEngines{&cublas::kEngine, &cudnn::kEngine, &reference::kEngine};
+
+  struct Candidate : Choice {
+    Engine::Draft draft;
+    double milliseconds = 0;
+  };
+
+  struct Contest {
+    Problem problem;
+    std::vector<Candidate> candidates{};
+    Choice winner{};
+  };
+
+  std::string context() const {
+    const cudaDeviceProp& card = device_.properties();
+    return text("marvin ", kVersion, ", ", card.name, " with ", card.multiProcessorCount, " SMs, CUDA ", CUDART_VERSION,
+                ", cuDNN ", cudnnGetVersion(), ", cuBLASLt ", cublasLtGetVersion(), ", ", about(kStorage).name,
+                constraints_.tf32 ? ", tf32" : "", constraints_.deterministic ? ", deterministic" : "");
+  }
+
+  template <class Item, class Work>
+  void in_parallel(const std::vector<Item>& items, const Work& work) const {
+    // The costs differ a hundredfold, so each thread takes the next item when it is free.
+    std::atomic<std::size_t> next{0};
+    parallel_for(std::ssize(items), 1, [&](Index /*begin*/, Index /*end*/) {
+      device_.select();
+      for (std::size_t i = next++; i < items.size(); i = next++) work(items[i]);
+    });
+  }
+
+  // The libraries say that they cannot do something by failing.
+  template <class Work>
+  bool attempt(const Work& work) const {
+    try {
+      work();
+      return true;
+    } catch (const Error& error) {
+      if (std::getenv("MARVIN_X_LOG")) fprintf(stderr, "   ! %.150s\n", error.what());
+      cudaGetLastError();
+      return false;
+    }
+  }
+
+  static Problem part_for_engine(Problem problem, bool fused) {
+    if (!fused) problem.epilogue = {.accumulate = problem.epilogue.accumulate};
+    return problem;
+  }
+
+  static Choice with_epilogue(const Problem& problem, Choice choice) {
+    if (choice.fused) return choice;
+    choice.plan.awaits_inputs = false;
+    choice.plan.run = [problem, bare = choice.plan.run](const Queue& queue, const Operands& operands, char* workspace) {
+      bare(queue, operands, workspace);
+      launch_each(queue, reference::packs_of(problem), EpilogueKernel{problem.epilogue, operands, operands.result(problem.unknown)});
+    };
+    return choice;
+  }
+
+  void restore(Contest& contest) const {
+    const std::optional<std::string> stored = cache_.find(contest.problem.key());
+    for (const Engine* engine : kEngines) {
+      for (const bool fused : {true, false}) {
+        const std::string heading = Choice{engine, fused}.name() + '\n';
+        if (!stored || !stored->starts_with(heading)) continue;
+        attempt([&] {
+          const Problem part = part_for_engine(contest.problem, fused);
+          contest.winner = {engine, fused, engine->restore(device_, part, constraints_, stored->substr(heading.size()))};
+        });
+      }
+    }
+  }
+
+  void propose(Contest& contest) const {
+    for (const bool fused : {true, false}) {
+      for (const Engine* engine : kEngines) {
+        if (engine == &reference::kEngine) continue;
+        attempt([&] {
+          for (Engine::Draft& draft : engine->propose(device_, part_for_engine(contest.problem, fused), constraints_)) {
+            contest.candidates.push_back({{engine, fused}, std::move(draft)});
+          }
+        });
+      }
+      if (!contest.problem.epilogue.is_more_than_accumulate()) break;
+    }
+  }
+
+  // The fastest that is right. A repeatable run must not depend on timing, so it takes the first proposed.
+  void decide(Contest& contest) const {
+    const Problem& problem = contest.problem;
+    std::vector<Candidate> candidates = std::move(contest.candidates);
+    std::erase_if(candidates, [](const Candidate& c) { return !c.plan.run || c.plan.workspace > Constraints::kWorkspace; });
+    Index workspace = 0;
+    for (const Candidate& candidate : candidates) workspace = greater(workspace, candidate.plan.workspace);
+    Trial trial(device_, problem, workspace);
+
+    double best = std::numeric_limits<double>::infinity();
+    std::multimap<double, const Candidate*> ranking;
+    for (Candidate& candidate : candidates) {
+      const auto time = [&] { candidate.milliseconds = trial.milliseconds(with_epilogue(problem, candidate).plan, best); };
+      if (!constraints_.deterministic && !attempt(time)) continue;
+      best = lesser(best, candidate.milliseconds);
+      ranking.emplace(candidate.milliseconds, &candidate);
+    }
+    device_.wait();  // An error that has killed the context is not one plan's to swallow.
+
+    contest.winner = {&reference::kEngine, true, reference::restore(device_, problem, constraints_, "")};
+    std::string log;
+    std::set<std::string> seen;
+    for (const auto& [milliseconds, candidate] : ranking) {
+      std::string n = candidate->name() + (candidate->engine == &cudnn::kEngine && candidate->plan.recipe.size() > 9 ? "(rt)" : "");
+      if (seen.insert(n).second) log += text(' ', n, candidate->plan.recipe.size() < 9 ? "#" + candidate->plan.recipe : "", '=', fixed_text(milliseconds * 1000, 1));
+    }
+    for (const auto& [milliseconds, candidate] : ranking) {
+      bool right = false;
+      attempt([&, candidate = candidate] { right = trial.is_right(with_epilogue(problem, *candidate).plan, constraints_); });
+      if (!right) log += " WRONG:" + candidate->name();
+      if (!right) continue;
+      contest.winner = *candidate;
+      cache_.store(problem.key(), contest.winner.name() + '\n' + contest.winner.plan.recipe);
+      break;
+    }
+    if (std::getenv("MARVIN_X_LOG")) fprintf(stderr, "%s |%d|%s\n", problem.key().c_str(), (int)candidates.size(), log.c_str());
+  }
+
+  const Device& device_;
+  Console& console_;
+  Constraints constraints_;
+  PlanCache cache_;
+};
+
+}  // namespace marvin

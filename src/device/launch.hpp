@@ -1,0 +1,241 @@
+// The three loops that run all arithmetic, on either processor: each cell, each row by a team, and column sums.
+#pragma once
+
+#include <bit>
+#include <vector>
+
+#include "../base/threads.hpp"
+#include "device.hpp"
+#include "views.hpp"
+
+namespace marvin {
+
+// The extent of a loop. Neighbouring columns should be neighbours in memory.
+struct Grid {
+  Index rows;
+  Index columns = 1;
+
+  Index count() const { return rows * columns; }
+};
+
+struct Cell {
+  Index row;
+  Index column;
+  Index index;  // row * columns + column
+
+  MARVIN_HOST_DEVICE operator Index() const { return index; }
+};
+
+// The threads that share one row: `for (Index c = team.member; c < columns; c += team.size)`. On the CPU, one.
+struct Team {
+  Index row;
+  int member = 0;
+  int size = 1;
+
+  // Every member must call these, and every member gets the result.
+  template <class T>
+  MARVIN_HOST_DEVICE T sum(T value) const {
+    for (int distance = size / 2; distance > 0; distance /= 2) value += from_partner(value, distance);
+    return value;
+  }
+
+  template <class T>
+  MARVIN_HOST_DEVICE T max(T value) const {
+    for (int distance = size / 2; distance > 0; distance /= 2) value = greater(value, from_partner(value, distance));
+    return value;
+  }
+
+  template <class T>
+  MARVIN_HOST_DEVICE T from_partner(T value, [[maybe_unused]] int distance) const {
+#ifdef __CUDA_ARCH__
+    const unsigned members = 0xffffffffU >> (32 - size) << (threadIdx.x % 32 - member);
+    return __shfl_xor_sync(members, value, distance);
+#else
+    return value;
+#endif
+  }
+};
+
+template <class Total>
+struct Summed {
+  Index column;
+  Total total;
+};
+
+inline constexpr int kBlockThreads = 256;
+inline constexpr Index kCellsPerThreadTask = 4096;
+
+// How column sums are shared out: a block takes `width` columns and every `chunks`-th band of rows.
+struct SumPlan {
+  Grid grid;
+  int width;
+  Index tiles;
+  Index chunks;
+
+  SumPlan(Grid extent, const Device& device) : grid(extent) {
+    constexpr Index kWidest = 16;
+    constexpr Index kFewestRowsPerThread = 4;
+    width = static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(lesser(grid.columns, kWidest))));
+    if (grid.columns % width != 0 && grid.columns > kWidest) width /= 2;
+    tiles = divide_up(grid.columns, width);
+    // On the CPU the count must not depend on the machine, or neither would the rounding.
+    const Index blocks = device.is_gpu() ? 4 * device.properties().multiProcessorCount : 32;
+    const Index most_useful = divide_up(grid.rows, kBlockThreads / width * kFewestRowsPerThread);
+    chunks = greater<Index>(1, lesser(most_useful, blocks / tiles));
+  }
+};
+
+#ifdef __CUDACC__
+
+// Lets the next kernel in a graph start up while this one runs. It waits here until its own inputs are complete.
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline Index thread_index() { return Index{blockIdx.x} * kBlockThreads + threadIdx.x; }
+
+template <class Kernel>
+__global__ void __launch_bounds__(kBlockThreads)
+    each_kernel(Index count, Divisor columns, const __grid_constant__ Kernel kernel) {
+  const Index index = thread_index();
+  const auto [row, column] = columns.divide(index);
+  await_inputs();
+  if (index < count) kernel(Cell{row, column, index});
+}
+
+template <class Kernel>
+__global__ void __launch_bounds__(kBlockThreads) team_kernel(Index rows, int shift, const __grid_constant__ Kernel kernel) {
+  const Team team{thread_index() >> shift, static_cast<int>(threadIdx.x) & ((1 << shift) - 1), 1 << shift};
+  await_inputs();
+  if (team.row < rows) kernel(team);
+}
+
+// Adds up the threads of a block that have the same column. The first `width` threads get the totals.
+template <class T, int kCount>
+__device__ void add_across_block(Lanes<T, kCount>& total, int width) {
+  constexpr int kWarps = kBlockThreads / 32;
+  __shared__ Lanes<T, kCount> of_warp[kWarps][16];
+  for (int distance = 16; distance >= width; distance /= 2) {
+    MARVIN_UNROLL
+    for (int i = 0; i < kCount; ++i) total[i] += __shfl_xor_sync(0xffffffffU, total[i], distance);
+  }
+  if (static_cast<int>(threadIdx.x % 32) < width) of_warp[threadIdx.x / 32][threadIdx.x % 32] = total;
+  __syncthreads();
+  if (static_cast<int>(threadIdx.x) >= width) return;
+  for (int warp = 1; warp < kWarps; ++warp) total += of_warp[warp][threadIdx.x];
+}
+
+// The block that ends last adds the others' partial sums in a fixed order, so the result is repeatable.
+template <class Term, class Finish, class Total>
+__global__ void __launch_bounds__(kBlockThreads)
+    sum_kernel(SumPlan plan, Total* partials, unsigned* arrivals, const __grid_constant__ Term term,
+               const __grid_constant__ Finish finish) {
+  const int depth = kBlockThreads / plan.width;
+  const int level = static_cast<int>(threadIdx.x) / plan.width;
+  const Index column = Index{blockIdx.x} * plan.width + threadIdx.x % plan.width;
+  const bool inside = column < plan.grid.columns;
+  await_inputs();
+
+  Total total{};
+#pragma unroll 2
+  for (Index row = Index{blockIdx.y} * depth + level; inside && row < plan.grid.rows; row += plan.chunks * depth) {
+    total += term(Cell{row, column, row * plan.grid.columns + column});
+  }
+  add_across_block(total, plan.width);
+
+  if (plan.chunks > 1) {
+    if (inside && level == 0) partials[blockIdx.y * plan.grid.columns + column] = total;
+    __threadfence();
+    __syncthreads();
+    const auto last = static_cast<unsigned>(plan.chunks - 1);
+    if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(&arrivals[blockIdx.x], last) == last)) return;
+    __threadfence();
+    total = {};
+#pragma unroll 4
+    for (Index chunk = level; inside && chunk < plan.chunks; chunk += depth) {
+      total += partials[chunk * plan.grid.columns + column];
+    }
+    add_across_block(total, plan.width);
+  }
+  if (inside && level == 0) finish(Summed<Total>{column, total});
+}
+
+inline unsigned blocks_for(Index threads) { return static_cast<unsigned>(divide_up(threads, kBlockThreads)); }
+inline void check_launch() { check(cudaGetLastError(), "launching a kernel"); }
+
+#endif
+
+// Calls kernel(Cell) for every cell.
+template <class Kernel>
+void launch_each([[maybe_unused]] const Queue& queue, Grid grid, const Kernel& kernel) {
+#ifdef __CUDACC__
+  if (queue.device->is_gpu()) {
+    each_kernel<<<blocks_for(grid.count()), kBlockThreads, 0, queue.stream>>>(grid.count(), grid.columns, kernel);
+    return check_launch();
+  }
+#endif
+  parallel_for(grid.count(), kCellsPerThreadTask, [&](Index begin, Index end) {
+    for (Cell cell{begin / grid.columns, begin % grid.columns, begin}; cell.index != end; ++cell.index) {
+      kernel(cell);
+      if (++cell.column == grid.columns) ++cell.row, cell.column = 0;
+    }
+  });
+}
+
+// Calls kernel(Team) for every row, with a team whose size suits the number of columns.
+template <class Kernel>
+void launch_teams([[maybe_unused]] const Queue& queue, Grid grid, const Kernel& kernel) {
+#ifdef __CUDACC__
+  if (queue.device->is_gpu()) {
+    constexpr Index kEnoughThreads = 1 << 17;
+    int shift = 0;
+    while (shift < 5 && (1 << shift) < grid.columns && (grid.rows << shift) < kEnoughThreads) ++shift;
+    team_kernel<<<blocks_for(grid.rows << shift), kBlockThreads, 0, queue.stream>>>(grid.rows, shift, kernel);
+    return check_launch();
+  }
+#endif
+  parallel_for(grid.rows, kCellsPerThreadTask / grid.columns, [&](Index begin, Index end) {
+    for (Index row = begin; row < end; ++row) kernel(Team{row});
+  });
+}
+
+// Adds term(Cell), which returns Lanes, down each column, then calls finish(Summed).
+// `partials` holds chunks * columns totals. `arrivals` holds a zero per tile, and is left so.
+template <class Term, class Finish, class Total>
+void launch_sums([[maybe_unused]] const Queue& queue, const SumPlan& plan, Total* partials,
+                 [[maybe_unused]] unsigned* arrivals, const Term& term, const Finish& finish) {
+#ifdef __CUDACC__
+  if (queue.device->is_gpu()) {
+    const dim3 blocks(static_cast<unsigned>(plan.tiles), static_cast<unsigned>(plan.chunks));
+    sum_kernel<<<blocks, kBlockThreads, 0, queue.stream>>>(plan, partials, arrivals, term, finish);
+    return check_launch();
+  }
+#endif
+  constexpr Index kRowsPerSubtotal = 256;  // Adding millions of terms to one float would lose the later ones.
+  const Index rows = plan.grid.rows;
+  const Index columns = plan.grid.columns;
+  const Index chunk_rows = divide_up(rows, plan.chunks);
+  parallel_for(plan.chunks * columns, kCellsPerThreadTask / chunk_rows, [&](Index begin, Index end) {
+    for (Index task = begin; task < end; ++task) {
+      const Index column = task % columns;
+      const Index stop = lesser(rows, (task / columns + 1) * chunk_rows);
+      partials[task] = {};
+      for (Index first = task / columns * chunk_rows; first < stop; first += kRowsPerSubtotal) {
+        Total subtotal{};
+        for (Index row = first; row < lesser(stop, first + kRowsPerSubtotal); ++row) {
+          subtotal += term(Cell{row, column, row * columns + column});
+        }
+        partials[task] += subtotal;
+      }
+    }
+  });
+  for (Index column = 0; column < columns; ++column) {
+    for (Index chunk = 1; chunk < plan.chunks; ++chunk) partials[column] += partials[chunk * columns + column];
+    finish(Summed<Total>{column, partials[column]});
+  }
+}
+
+}  // namespace marvin

@@ -1,0 +1,52 @@
+// Which items make up a batch, and how each is cropped and flipped. A function of the batch's number alone.
+#pragma once
+
+#include "../base/random.hpp"
+#include "../convolution/window.hpp"
+
+namespace marvin {
+
+struct Pick {
+  static constexpr Index kZeros = -1;
+
+  Index item;
+  int start[kAxes];
+  bool flip;
+};
+
+struct DataOrder {
+  Index items = 1;
+  Index batch_size = 1;
+  Random random{};
+  bool trains = false;
+  bool shuffles = false;
+  bool wraps = false;  // Batches run on across the end of the data. Otherwise they are dropped there, or padded.
+  bool mirrors = false;
+  int slack[kAxes] = {};   // By how much an item is larger than its crop.
+  int border[kAxes] = {};  // Zeros around it, which a random crop may reach into.
+
+  MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const { return batch % divide_up(items, batch_size) * batch_size; }
+  MARVIN_HOST_DEVICE Index real_items(Index batch) const { return lesser(batch_size, items - first_in_testing(batch)); }
+
+  MARVIN_HOST_DEVICE Index item(Index batch, Index slot) const {
+    if (!trains) {
+      const Index position = first_in_testing(batch) + slot;
+      return position < items || wraps ? position % items : Pick::kZeros;
+    }
+    const Index per_pass = wraps || items < batch_size ? items : items / batch_size * batch_size;
+    const Index served = batch * batch_size + slot;
+    return shuffles ? random.fork(served / per_pass).shuffled(served % per_pass, items) : served % per_pass;
+  }
+
+  MARVIN_HOST_DEVICE Pick pick(Index batch, Index slot) const {
+    const Random draws = random.fork(-1 - batch).fork(slot);
+    Pick pick{item(batch, slot), {}, trains && mirrors && draws.below(2, kAxes) == 1};
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const int choices = slack[axis] + 2 * border[axis] + 1;
+      pick.start[axis] = trains ? static_cast<int>(draws.below(choices, axis)) - border[axis] : slack[axis] / 2;
+    }
+    return pick;
+  }
+};
+
+}  // namespace marvin

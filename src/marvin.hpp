@@ -1,0 +1,15 @@
+// Marvin: N-dimensional convolutional nets on CUDA, cuBLAS and cuDNN, in one header. MIT licence.
+#pragma once
+
+// The layers register themselves, so each only has to be included.
+#include "layers/activation.hpp"
+#include "layers/convolution.hpp"
+#include "layers/dropout.hpp"
+#include "layers/file_data.hpp"
+#include "layers/inner_product.hpp"
+#include "layers/loss.hpp"
+#include "layers/pooling.hpp"
+#include "layers/softmax.hpp"
+
+// Running them.
+#include "cli/command_line.hpp"

@@ -1,0 +1,98 @@
+// Places every short-lived value in one block of memory, reusing the space of those that are dead.
+#pragma once
+
+#include <map>
+#include <set>
+#include <unordered_map>
+
+#include "../steps/steps.hpp"
+
+namespace marvin {
+
+class ArenaPlan {
+ public:
+  explicit ArenaPlan(const std::vector<Step>& steps) {
+    std::unordered_map<Value*, std::size_t> last_use;
+    std::vector<std::vector<Value*>> born(steps.size());
+    Index total = 0;
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      for (const auto* touched : {&steps[i].reads, &steps[i].writes}) {
+        for (Value* value : *touched) {
+          Value* root = &value->root();
+          if (root->lasting || !last_use.insert_or_assign(root, i).second) continue;
+          born[i].push_back(root);
+          total += size_of(root);
+        }
+      }
+    }
+    std::vector<std::vector<Value*>> dead(steps.size() + 1);
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      for (Value* value : born[i]) {
+        offsets_[value] = take(size_of(value));
+        dead[lesser(last_use[value] + lingering(value, total), steps.size())].push_back(value);
+      }
+      for (Value* value : dead[i]) give_back(offsets_[value], size_of(value));
+    }
+  }
+
+  Index bytes() const { return bytes_; }
+
+  void place(char* arena) const {
+    for (const auto& [value, offset] : offsets_) value->start = arena + offset;
+  }
+
+ private:
+  static Index size_of(const Value* value) { return round_up(value->bytes(), Device::kAlignment); }
+
+  // Reusing memory makes a step wait for its earlier users, which may be on a branch that could run beside it.
+  // So what is cheap to keep is kept for some more steps.
+  static std::size_t lingering(const Value* value, Index total) {
+    constexpr Index kSmallNet = 64 << 20;
+    if (total <= kSmallNet || value->bytes() <= 1 << 16) return INT32_MAX;
+    return value->bytes() <= 32 << 20 ? 12 : value->bytes() <= 128 << 20 ? 3 : 0;
+  }
+
+  // The smallest gap that is large enough, or else the end.
+  Index take(Index size) {
+    const auto gap = by_size_.lower_bound({size, 0});
+    if (gap != by_size_.end()) {
+      const auto [length, offset] = *gap;
+      remove_gap(offset);
+      if (length > size) add_gap(offset + size, length - size);
+      return offset;
+    }
+    Index offset = bytes_;
+    if (!by_offset_.empty() && by_offset_.rbegin()->first + by_offset_.rbegin()->second == bytes_) {
+      remove_gap(offset = by_offset_.rbegin()->first);
+    }
+    bytes_ = offset + size;
+    return offset;
+  }
+
+  void give_back(Index offset, Index size) {
+    if (by_offset_.contains(offset + size)) size += remove_gap(offset + size);
+    if (const auto next = by_offset_.lower_bound(offset); next != by_offset_.begin()) {
+      const auto [before, length] = *std::prev(next);
+      if (before + length == offset) size += remove_gap(offset = before);
+    }
+    add_gap(offset, size);
+  }
+
+  void add_gap(Index offset, Index size) {
+    by_offset_[offset] = size;
+    by_size_.emplace(size, offset);
+  }
+
+  Index remove_gap(Index offset) {
+    const Index size = by_offset_.extract(offset).mapped();
+    by_size_.erase({size, offset});
+    return size;
+  }
+
+  std::unordered_map<Value*, Index> offsets_;
+  std::map<Index, Index> by_offset_;
+  std::set<std::pair<Index, Index>> by_size_;
+  Index bytes_ = 0;
+};
+
+}  // namespace marvin

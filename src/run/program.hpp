@@ -1,0 +1,183 @@
+// One phase of a net, planned down to its launches, and the means to run it.
+#pragma once
+
+#include <span>
+
+#include "../graph/build.hpp"
+#include "../plan/arena.hpp"
+#include "../plan/hazards.hpp"
+#include "../rewrites/rewrites.hpp"
+#include "../steps/update.hpp"
+
+namespace marvin {
+
+class Program {
+ public:
+  // With `training`, an iteration is train_iter batches and an update. Otherwise it is one batch.
+  Program(Model& model, const Goal& goal, const TrainSettings* training = nullptr)
+      : model_(model), graph_(GraphBuilder(model, goal).build()), batches_(training ? training->train_iter : 1) {
+    rewrite(*graph_);
+    Steps steps(*graph_);
+    steps.train_iter = batches_;
+    add_forward(steps, true);
+    preparation_ = std::exchange(steps.list, {});
+    add_forward(steps, false);
+    if (training) add_backward(steps);
+    steps.begin(nullptr, "clock");
+    steps.each<tick>({1}, graph_->clock());
+    std::optional<Update> update;
+    if (training) update.emplace(steps, *training);
+    batch_steps_ = steps.list.size();
+    if (update) update->add_steps();
+    steps_ = std::move(steps.list);
+  }
+
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  ~Program() {
+    if (arena_ && model_.device.is_gpu()) cudaStreamSynchronize(cudaStreamLegacy);
+  }
+
+  static MARVIN_HOST_DEVICE void tick(Index /*i*/, Index* clock) { ++*clock; }
+
+  Graph& graph() const { return *graph_; }
+  const std::vector<Step>& steps() const { return steps_; }
+  Index batches_per_iteration() const { return batches_; }
+
+  // The data set whose end ends a test, if there is any.
+  const Source* driver() const { return graph_->sources.empty() ? nullptr : &graph_->sources.front(); }
+
+  Index arena_bytes() const { return ArenaPlan(steps_).bytes(); }
+
+  // All the device memory that it needs, with the parameters and the solver's state.
+  Index bytes_without_data() const {
+    Index bytes = arena_bytes();
+    const auto count = [&](const Value& value) { bytes += value.lasting && !value.name.starts_with("data/") ? value.bytes() : 0; };
+    for (const Value& value : graph_->values) count(value);
+    for (const Value* value : model_.lasting_values()) count(*value);
+    return bytes;
+  }
+
+  // Programs that never run at once share an arena.
+  static Index load(const std::vector<Program*>& programs) {
+    Model& model = programs.front()->model_;
+    model.device.select();
+    Index bytes = 0;
+    for (Program* program : programs) {
+      choose_plans(*program->graph_, program->steps_);
+      bytes = greater(bytes, program->arena_bytes());
+    }
+    model.allocate();
+    const Memory arena = model.device.allocate(bytes);
+    for (Program* program : programs) program->place(arena);
+    return bytes;
+  }
+
+  // Returns as soon as the work is sent.
+  void run(Index iterations = 1) {
+    prepare();
+    if (batches_ > 1 || !graph_->feeds.empty()) {
+      for (Index i = 0; i < iterations; ++i) run_by_batch();
+      return;
+    }
+    // Iterations in one graph overlap: the next batch is gathered while the last update runs.
+    for (Index repeats = steps_.size() < 100 ? 8 : 2; iterations > 0; repeats /= 2) {
+      for (; iterations >= repeats; iterations -= repeats) {
+        replay(steps_, repeats);
+        model_.count_batches(graph_->phase, repeats);
+      }
+    }
+  }
+
+  // Runs one batch and the update a step at a time, handing each step and a way to launch it to `visit`.
+  void walk(const std::function<void(const Step&, const std::function<void()>& launch)>& visit) {
+    prepare();
+    with_feeds([&] {
+      for (const Step& step : steps_) visit(step, [&] { step.launch({&model_.device}); });
+    });
+  }
+
+ private:
+  void add_forward(Steps& steps, bool constants) const {
+    for (const auto& layer : graph_->layers) {
+      if (constants != (!layer->out.empty() && layer->out[0] && layer->out[0]->constant)) continue;
+      for (Value* output : layer->out) {
+        if (constants) output->lasting = true;
+      }
+      steps.begin(layer.get(), constants ? "weights" : "forward");
+      at_place(layer->entry->place(), [&] { layer->forward(steps); });
+    }
+  }
+
+  void add_backward(Steps& steps) const {
+    if (graph_->meters.empty()) fail(printable(model_.file.path()), " has no Loss layer in the Training phase, so there is nothing to train");
+    for (auto each = graph_->layers.rbegin(); each != graph_->layers.rend(); ++each) {
+      Layer& layer = **each;
+      const auto has_gradient = [](const Value* output) { return output && output->gradient; };
+      if (!layer.out.empty() && std::none_of(layer.out.begin(), layer.out.end(), has_gradient)) continue;
+      steps.begin(&layer, "backward");
+      at_place(layer.entry->place(), [&] { layer.backward(steps); });
+    }
+  }
+
+  void place(const Memory& arena) {
+    arena_ = arena;
+    for (Value& value : graph_->values) value.allocate(model_.device);
+    ArenaPlan(steps_).place(arena.get());
+    for (const Step& step : preparation_) step.set_pointers();
+    for (const Step& step : steps_) {
+      step.set_pointers();
+      // The libraries load their kernels on first use, which is not safe while a graph is being recorded.
+      if (step.convolution && model_.device.is_gpu()) step.launch({&model_.device});
+    }
+  }
+
+  void prepare() {
+    model_.device.select();
+    if (std::exchange(prepared_for_, model_.weights_version) == model_.weights_version) return;
+    for (const Step& step : preparation_) step.launch({&model_.device});
+  }
+
+  void with_feeds(const std::function<void()>& run_batch) {
+    const Index batch = model_.batches(graph_->phase);
+    for (const auto& feed : graph_->feeds) feed->before_batch(batch);
+    run_batch();
+    model_.count_batches(graph_->phase, 1);
+    for (const auto& feed : graph_->feeds) feed->after_batch(batch);
+  }
+
+  void run_by_batch() {
+    const std::span<const Step> all = steps_;
+    for (Index batch = 1; batch <= batches_; ++batch) with_feeds([&] { replay(batch < batches_ ? all.first(batch_steps_) : all, 1); });
+  }
+
+  void replay(std::span<const Step> steps, Index repeats) {
+    if (!model_.device.is_gpu()) {
+      for (Index i = 0; i < repeats * std::ssize(steps); ++i) steps[i % steps.size()].launch({&model_.device});
+      return;
+    }
+    auto recorded = graphs_.find({steps.size(), repeats});
+    if (recorded == graphs_.end()) {
+      Hazards hazards;
+      std::vector<CudaGraph::Task> tasks;
+      for (Index i = 0; i < repeats * std::ssize(steps); ++i) {
+        const Step& step = steps[i % steps.size()];
+        tasks.push_back({step.launch, hazards.add(step), step.awaits_inputs});
+      }
+      recorded = graphs_.try_emplace({steps.size(), repeats}, model_.device, tasks).first;
+    }
+    recorded->second.launch();
+  }
+
+  Model& model_;
+  std::unique_ptr<Graph> graph_;
+  Index batches_;
+  std::vector<Step> preparation_;  // Run again only when the weights have changed.
+  std::vector<Step> steps_;
+  std::size_t batch_steps_ = 0;  // The update follows them.
+  Index prepared_for_ = -1;
+  Memory arena_;
+  std::map<std::pair<std::size_t, Index>, CudaGraph> graphs_;
+};
+
+}  // namespace marvin
