@@ -718,7 +718,20 @@ namespace marvin {
 
 // The first thirteen are numbered as in tensor files. No file holds BFloat16.
 enum class Element : std::uint8_t {
-  Half, Float, Double, UInt8, UInt16, UInt32, UInt64, Int8, Int16, Int32, Int64, Char, Bool, BFloat16
+  Half,
+  Float,
+  Double,
+  UInt8,
+  UInt16,
+  UInt32,
+  UInt64,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  Char,
+  Bool,
+  BFloat16
 };
 
 struct ElementInfo {
@@ -890,7 +903,8 @@ inline Record in_row_major_little_endian(const Record& stored, bool column_major
 inline Record parse(std::string_view bytes) {
   ByteReader reader(bytes);
   const char version = reader.take(kMagic.size() + 2, "the version")[kMagic.size()];
-  const Index length = version == 1 ? reader.read<std::uint16_t>("the header") : reader.read<std::uint32_t>("the header");
+  const Index length =
+      version == 1 ? reader.read<std::uint16_t>("the header") : reader.read<std::uint32_t>("the header");
   const Json header = parse_header(reader.take(length, "the header"));
   const Json* type = header.find("descr");
   const Json* order = header.find("fortran_order");
@@ -968,7 +982,8 @@ inline std::vector<Record> parse_records(std::string_view bytes, std::size_t at_
   ByteReader reader(bytes);
   // Some feature files end in zero bytes.
   while (records.size() < at_most && reader.rest().find_first_not_of('\0') != std::string_view::npos) {
-    records.push_back(at_place(text("byte ", bytes.size() - reader.rest().size()), [&] { return parse_record(reader); }));
+    records.push_back(
+        at_place(text("byte ", bytes.size() - reader.rest().size()), [&] { return parse_record(reader); }));
   }
   if (records.empty()) fail("it holds only zero bytes");
   return records;
@@ -1045,7 +1060,8 @@ class Attributes {
   };
 
   // Without an object to read, it only collects the entries.
-  explicit Attributes(const Json* object = nullptr, std::string owner = "") : object_(object), owner_(std::move(owner)) {}
+  explicit Attributes(const Json* object = nullptr, std::string owner = "")
+      : object_(object), owner_(std::move(owner)) {}
 
   // For bool, integers, floating point, std::string, and vectors of them.
   template <class T>
@@ -1099,7 +1115,8 @@ class Attributes {
   }
 
   [[noreturn]] void refuse(const Json& json, const std::string& expected) const {
-    fail(json.place(), ": ", owner_, ": ", quote(entries_.back().key), " must be ", expected, ", not ", json.described());
+    fail(json.place(), ": ", owner_, ": ", quote(entries_.back().key), " must be ", expected, ", not ",
+         json.described());
   }
 
   // A list in place of one value means its first element.
@@ -1162,18 +1179,26 @@ class Attributes {
 
   template <class T>
   static std::string kind_of(const T& member) {
-    if constexpr (std::is_same_v<T, bool>) return "boolean";
-    else if constexpr (std::is_integral_v<T>) return "integer";
-    else if constexpr (std::is_floating_point_v<T>) return "number";
-    else if constexpr (std::is_same_v<T, std::string>) return "text";
-    else return kind_of(std::remove_cvref_t<decltype(member[0])>{}) + " list";
+    if constexpr (std::is_same_v<T, bool>)
+      return "boolean";
+    else if constexpr (std::is_integral_v<T>)
+      return "integer";
+    else if constexpr (std::is_floating_point_v<T>)
+      return "number";
+    else if constexpr (std::is_same_v<T, std::string>)
+      return "text";
+    else
+      return kind_of(std::remove_cvref_t<decltype(member[0])>{}) + " list";
   }
 
   template <class T>
   static std::string json_of(const T& member) {
-    if constexpr (std::is_same_v<T, bool>) return member ? "true" : "false";
-    else if constexpr (std::is_arithmetic_v<T>) return text(member);
-    else if constexpr (std::is_same_v<T, std::string>) return json_string(member);
+    if constexpr (std::is_same_v<T, bool>)
+      return member ? "true" : "false";
+    else if constexpr (std::is_arithmetic_v<T>)
+      return text(member);
+    else if constexpr (std::is_same_v<T, std::string>)
+      return json_string(member);
     else {
       Names items;
       for (const auto& item : member) items.push_back(json_of(item));
@@ -1816,7 +1841,8 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 template <class Kernel>
-__global__ void __launch_bounds__(kBlockThreads) team_kernel(Index rows, int shift, const __grid_constant__ Kernel kernel) {
+__global__ void __launch_bounds__(kBlockThreads)
+    team_kernel(Index rows, int shift, const __grid_constant__ Kernel kernel) {
   const Team team{thread_index() >> shift, static_cast<int>(threadIdx.x) & ((1 << shift) - 1), 1 << shift};
   await_inputs();
   if (team.row < rows) kernel(team);
@@ -2335,7 +2361,8 @@ class NetFile {
 
   NetFile(std::string path, std::string_view content, const Options& options)
       : path_(std::move(path)), console_(options.console) {
-    if (std::ssize(content) > kMaxBytes) fail(quote(path_), " is larger than a net file's limit of ", bytes_text(kMaxBytes));
+    if (std::ssize(content) > kMaxBytes)
+      fail(quote(path_), " is larger than a net file's limit of ", bytes_text(kMaxBytes));
     root_ = JsonParser(content, printable(path_)).parse();
     const Json* list = root_.find("layers");
     if (!list || list->kind != Json::Kind::List || list->items.empty()) {
@@ -2397,9 +2424,11 @@ class NetFile {
   }
 
   void ensure_block(const char* name) {
-    if (!root_.find(name)) root_.items.push_back({Json::Kind::Object, name, "", {}, root_.source, root_.line, root_.column});
+    if (!root_.find(name))
+      root_.items.push_back({Json::Kind::Object, name, "", {}, root_.source, root_.line, root_.column});
     const Json& block = *root_.find(name);
-    if (block.kind != Json::Kind::Object) fail(block.place(), ": ", quote(name), " must be an object, not ", block.described());
+    if (block.kind != Json::Kind::Object)
+      fail(block.place(), ": ", quote(name), " must be an object, not ", block.described());
   }
 
   // "owner.key=value", where the owner is a block or every layer of that name.
@@ -2407,7 +2436,8 @@ class NetFile {
     const std::string place = "--set " + printable(assignment);
     const std::size_t equals = assignment.find('=');
     const std::size_t dot = assignment.rfind('.', equals);
-    if (equals == std::string::npos || dot == std::string::npos) fail(place, ": expected LAYER.KEY=VALUE or train.KEY=VALUE");
+    if (equals == std::string::npos || dot == std::string::npos)
+      fail(place, ": expected LAYER.KEY=VALUE or train.KEY=VALUE");
     const std::string owner = assignment.substr(0, dot);
     Json value = override_value(assignment.substr(equals + 1), place);
     value.key = assignment.substr(dot + 1, equals - dot - 1);
@@ -2463,11 +2493,12 @@ class NetFile {
     const Index shares = type.outputs == LayerType::Outputs::Each ? std::ssize(entry.out) : 1;
     const Index inputs = std::ssize(entry.in);
     if (inputs % shares == 0 && inputs >= type.min_inputs * shares && inputs <= type.max_inputs * shares) return;
-    const std::string range = type.max_inputs == type.min_inputs    ? ""
+    const std::string range = type.max_inputs == type.min_inputs   ? ""
                               : type.max_inputs == LayerType::kAny ? " or more"
                                                                    : text(" to ", type.max_inputs);
-    fail("it takes ", type.min_inputs, range, " input(s)", type.outputs == LayerType::Outputs::Each ? " per output" : "",
-         ", but \"in\" has ", inputs, " and \"out\" has ", entry.out.size());
+    fail("it takes ", type.min_inputs, range, " input(s)",
+         type.outputs == LayerType::Outputs::Each ? " per output" : "", ", but \"in\" has ", inputs,
+         " and \"out\" has ", entry.out.size());
   }
 
   std::string path_;
@@ -2526,7 +2557,9 @@ struct Random {
   }
 
   // In [0, 1).
-  MARVIN_HOST_DEVICE double uniform(Index position) const { return static_cast<double>(bits(position) >> 11) * 0x1p-53; }
+  MARVIN_HOST_DEVICE double uniform(Index position) const {
+    return static_cast<double>(bits(position) >> 11) * 0x1p-53;
+  }
 
   MARVIN_HOST_DEVICE Index below(Index limit, Index position) const {
     return static_cast<Index>(uniform(position) * static_cast<double>(limit));
@@ -2585,7 +2618,9 @@ struct UploadKernel {
   DenseOrder order;
   Out target;
 
-  MARVIN_HOST_DEVICE void operator()(Cell cell) const { target.put(order(cell), load_as<ComputeT>(element, record, cell)); }
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
+    target.put(order(cell), load_as<ComputeT>(element, record, cell));
+  }
 };
 
 struct DownloadKernel {
@@ -2604,7 +2639,8 @@ inline void upload(const Device& device, const Record& record, const Value& valu
     device.copy_later(staged.get(), record.data, record.bytes());
   }
   const void* source = staged ? staged.get() : record.data;
-  launch_each({&device}, DenseOrder::grid(value.shape), UploadKernel{record.element, source, DenseOrder(value), value.out()});
+  launch_each({&device}, DenseOrder::grid(value.shape),
+              UploadKernel{record.element, source, DenseOrder(value), value.out()});
   device.wait();
 }
 
@@ -2629,9 +2665,9 @@ struct ParameterSpec {
   std::string suffix;  // The record is named "<layer>.<suffix>".
   Format format;       // As the layer's kernels read it: StorageT, or ComputeT.
   ParameterSettings settings{};
-  Shape file_shape{};        // Where it is not the format's.
-  bool statistic = false;    // A running average. Its "gradient" is the batch's value. Files may lack it.
-  bool bare_name = false;    // The original names the record by the suffix alone.
+  Shape file_shape{};      // Where it is not the format's.
+  bool statistic = false;  // A running average. Its "gradient" is the batch's value. Files may lack it.
+  bool bare_name = false;  // The original names the record by the suffix alone.
 };
 
 struct FillKernel {
@@ -2686,7 +2722,8 @@ struct Parameter : ParameterSpec {
   bool is_meaningful() const { return !statistic || loaded || trained; }
 
   void fill(const Device& device, Random random) const {
-    const FillKernel kernel{settings, static_cast<double>(file_shape.item_size()), random, DenseOrder(master), master.out()};
+    const FillKernel kernel{settings, static_cast<double>(file_shape.item_size()), random, DenseOrder(master),
+                            master.out()};
     launch_each({&device}, DenseOrder::grid(master.shape), kernel);
     refresh_copy(device);
   }
@@ -2718,7 +2755,7 @@ class Model {
   std::map<std::pair<int, int>, Parameter> parameters;  // By layer, then in the order declared.
   Index weights_version = 0;
   Index data_budget = 0;  // The bytes of data sets that may stay on the GPU.
-  bool partial = false;  // Layers were left out, so a weight file may well match none of the rest.
+  bool partial = false;   // Layers were left out, so a weight file may well match none of the rest.
 
   Model(const std::string& path, Options chosen) : options(std::move(chosen)), file(path, options) {
     // The host uses these even where no step does.
@@ -2751,7 +2788,8 @@ class Model {
 
   Parameter& declare(const LayerEntry& layer, const ParameterSpec& spec) {
     int position = 0;
-    for (auto known = parameters.find({layer.index, 0}); known != parameters.end() && known->second.layer == &layer; ++known) {
+    for (auto known = parameters.find({layer.index, 0}); known != parameters.end() && known->second.layer == &layer;
+         ++known) {
       ++position;
       Parameter& parameter = known->second;
       if (parameter.suffix != spec.suffix) continue;
@@ -2899,7 +2937,9 @@ class Graph {
   bool trains() const { return phase == Training; }
   Value* clock() { return model.clock(phase); }
 
-  Value* add_value(const Format& format, std::string name = "") { return &values.emplace_back(format, std::move(name)); }
+  Value* add_value(const Format& format, std::string name = "") {
+    return &values.emplace_back(format, std::move(name));
+  }
 
   Value* lasting(const Format& format) {
     Value* value = add_value(format);
@@ -2921,7 +2961,9 @@ class Graph {
   Value* table(Index count, std::function<std::vector<T>()> make) {
     Value* value = lasting(Format::array<T>(count));
     value->constant = true;
-    value->initialise = [make](const Device& device, Value& self) { device.copy(self.start, make().data(), self.bytes()); };
+    value->initialise = [make](const Device& device, Value& self) {
+      device.copy(self.start, make().data(), self.bytes());
+    };
     return value;
   }
 
@@ -2942,7 +2984,8 @@ class Graph {
   }
 
   // Connects a layer whose inputs are set, and puts it before `position`. Null in `wanted` leaves that output out.
-  Layer* insert(Layers::iterator position, std::unique_ptr<Layer> layer, const std::vector<const std::string*>& wanted) {
+  Layer* insert(Layers::iterator position, std::unique_ptr<Layer> layer,
+                const std::vector<const std::string*>& wanted) {
     const auto outer = std::exchange(insertion_, position);
     for (std::size_t i = 0; i < layer->in.size(); ++i) layer->in[i] = in_layout(layer->in[i], layer->wants(i), *layer);
     for (const std::string* name : wanted) layer->out.push_back(name ? output_of(*layer, *name) : nullptr);
@@ -2982,7 +3025,9 @@ class Graph {
     for (Value& value : values) value.consumers.clear();
     for (auto layer = layers.end(); layer != layers.begin();) {
       const std::vector<Value*>& out = (*--layer)->out;
-      const auto is_read = [&](Value* value) { return value && value->producer == layer->get() && !value->consumers.empty(); };
+      const auto is_read = [&](Value* value) {
+        return value && value->producer == layer->get() && !value->consumers.empty();
+      };
       if (!out.empty() && std::none_of(out.begin(), out.end(), is_read)) {
         dropped_.splice(dropped_.end(), layers, layer++);
         continue;
@@ -3131,7 +3176,8 @@ struct Kernel<kFunction, std::index_sequence<kPositions...>, Parameters...> : Sl
 
   template <class... Arguments>
   void bind(Binder binder, const Arguments&... arguments) {
-    static_assert(sizeof...(Arguments) == sizeof...(Parameters), "give a kernel an argument for each parameter but its first");
+    static_assert(sizeof...(Arguments) == sizeof...(Parameters),
+                  "give a kernel an argument for each parameter but its first");
     (binder(Slot<kPositions, Parameters>::value, arguments), ...);
   }
 };
@@ -3178,13 +3224,15 @@ class Steps {
   // Runs kFunction(Cell, arguments...) on every cell. It must be public, static and MARVIN_HOST_DEVICE.
   template <auto kFunction, class... Arguments>
   void each(Grid grid, const Arguments&... arguments) {
-    add([grid, kernel = bind<kFunction>(arguments...)](const Queue& queue) { launch_each(queue, grid, *kernel); }, true);
+    add([grid, kernel = bind<kFunction>(arguments...)](const Queue& queue) { launch_each(queue, grid, *kernel); },
+        true);
   }
 
   // Runs kFunction(Team, arguments...) on every row.
   template <auto kFunction, class... Arguments>
   void teams(Grid grid, const Arguments&... arguments) {
-    add([grid, kernel = bind<kFunction>(arguments...)](const Queue& queue) { launch_teams(queue, grid, *kernel); }, true);
+    add([grid, kernel = bind<kFunction>(arguments...)](const Queue& queue) { launch_teams(queue, grid, *kernel); },
+        true);
   }
 
   // Adds up term(Cell) down each column, and hands each total to finish(Summed). Both come from bind().
@@ -3195,9 +3243,11 @@ class Steps {
     Value* partials = scratch(Format::array<Total>(plan.chunks * grid.columns));
     Value* arrivals = graph.lasting(Format::array<unsigned>(plan.tiles));
     pending_.writes.insert(pending_.writes.end(), {partials, arrivals});
-    add([=](const Queue& queue) {
-      launch_sums(queue, plan, partials->data<Total>(), arrivals->data<unsigned>(), *term, *finish);
-    }, true);
+    add(
+        [=](const Queue& queue) {
+          launch_sums(queue, plan, partials->data<Total>(), arrivals->data<unsigned>(), *term, *finish);
+        },
+        true);
   }
 
   template <auto kFunction, class... Arguments>
@@ -3268,7 +3318,9 @@ struct Nonlinearity {
   ComputeT slope = static_cast<ComputeT>(0.01);
 
   static MARVIN_HOST_DEVICE ComputeT sigmoid(ComputeT x) { return 1 / (1 + std::exp(-x)); }
-  static MARVIN_HOST_DEVICE ComputeT normal_below(ComputeT x) { return std::erfc(x * static_cast<ComputeT>(-0.7071067811865476)) / 2; }
+  static MARVIN_HOST_DEVICE ComputeT normal_below(ComputeT x) {
+    return std::erfc(x * static_cast<ComputeT>(-0.7071067811865476)) / 2;
+  }
   static MARVIN_HOST_DEVICE ComputeT up_to_six(ComputeT x) { return lesser<ComputeT>(greater<ComputeT>(x, 0), 6); }
 
   // NaN stays NaN.
@@ -3298,7 +3350,9 @@ struct Nonlinearity {
       case Mode::TanH: MARVIN_EACH_LANE(i) dy[i] *= 1 - v[i] * v[i]; break;
       case Mode::LeakyReLU: MARVIN_EACH_LANE(i) dy[i] *= v[i] > 0 ? 1 : slope; break;
       case Mode::ReLU6: MARVIN_EACH_LANE(i) dy[i] = v[i] > 0 && v[i] < 6 ? dy[i] : 0; break;
-      case Mode::GELU: MARVIN_EACH_LANE(i) dy[i] *= normal_below(v[i]) + v[i] * kNormalPeak * std::exp(-v[i] * v[i] / 2); break;
+      case Mode::GELU:
+        MARVIN_EACH_LANE(i) dy[i] *= normal_below(v[i]) + v[i] * kNormalPeak * std::exp(-v[i] * v[i] / 2);
+        break;
       case Mode::SiLU: MARVIN_EACH_LANE(i) dy[i] *= sigmoid(v[i]) * (1 + v[i] * (1 - sigmoid(v[i]))); break;
       case Mode::HardSwish: MARVIN_EACH_LANE(i) dy[i] *= v[i] <= -3 ? 0 : v[i] >= 3 ? 1 : (2 * v[i] + 3) / 6; break;
     }
@@ -3310,7 +3364,8 @@ struct Activation : Layer {
   Nonlinearity function;
 
   void describe(Attributes& attributes) override {
-    attributes.choose("mode", function.mode, {"ReLU", "Sigmoid", "TanH", "LeakyReLU", "ReLU6", "GELU", "SiLU", "HardSwish"},
+    attributes.choose("mode", function.mode,
+                      {"ReLU", "Sigmoid", "TanH", "LeakyReLU", "ReLU6", "GELU", "SiLU", "HardSwish"},
                       {.doc = "The function. GELU is the exact one, by the error function."});
     attributes.add("slope", function.slope, {.doc = "LeakyReLU's factor for negative inputs.", .min = 0});
   }
@@ -3326,7 +3381,9 @@ struct Activation : Layer {
     dx.put(cell, function.backward(v[cell], dy[cell]));
   }
 
-  void forward(Steps& steps) override { steps.each<apply>(in[0]->packs(), function, in[0]->shape.channels(), in[0], out[0]); }
+  void forward(Steps& steps) override {
+    steps.each<apply>(in[0]->packs(), function, in[0]->shape.channels(), in[0], out[0]);
+  }
 
   void backward(Steps& steps) override {
     Value* known = function.derives_from_output() ? out[0] : in[0];
@@ -3472,8 +3529,8 @@ struct Window {
 
   friend std::ostream& operator<<(std::ostream& stream, const Window& w) {
     return stream << w.input.shape() << w.output.shape() << " window" << w.taps.shape() << " stride"
-                  << Shape(w.stride, w.stride + kAxes) << " padding" << Shape(w.padding, w.padding + kAxes) << " dilation"
-                  << Shape(w.dilation, w.dilation + kAxes);
+                  << Shape(w.stride, w.stride + kAxes) << " padding" << Shape(w.padding, w.padding + kAxes)
+                  << " dilation" << Shape(w.dilation, w.dilation + kAxes);
   }
 };
 
@@ -3511,7 +3568,8 @@ struct WindowSettings {
       found.push_back(sizing == Sizing::Transposed ? (given[axis] - 1) * step + span - 2 * border
                       : room < 0                   ? 0
                                                    : room / step + 1);
-      if (found.back() < 1) fail("the window ", size, " with padding ", padding, " does not fit the input's size ", given);
+      if (found.back() < 1)
+        fail("the window ", size, " with padding ", padding, " does not fit the input's size ", given);
     }
     found.check_limits();
     window.taps = Extent(taps);
@@ -3542,7 +3600,9 @@ struct Geometry {
   MARVIN_HOST_DEVICE Index group_in() const { return in_channels / groups; }
   MARVIN_HOST_DEVICE Index group_out() const { return out_channels / groups; }
   MARVIN_HOST_DEVICE Index filter_size() const { return window.taps.positions * group_in(); }
-  double flops() const { return 2 * static_cast<double>(out_rows() * out_channels) * static_cast<double>(filter_size()); }
+  double flops() const {
+    return 2 * static_cast<double>(out_rows() * out_channels) * static_cast<double>(filter_size());
+  }
 };
 
 // The one of the three tensors that is computed from the other two.
@@ -3582,8 +3642,9 @@ struct Problem : Geometry {
     return text(unknown == Unknown::Output  ? "output "
                 : unknown == Unknown::Input ? "input "
                                             : "filter ",
-                items, 'x', in_channels, "->", out_channels, '/', groups, ' ', window, e.accumulate ? " accumulate" : "",
-                e.addend ? " addend" : "", e.bias ? " bias" : "", e.rectify ? " rectify" : "", e.gate ? " gate" : "");
+                items, 'x', in_channels, "->", out_channels, '/', groups, ' ', window,
+                e.accumulate ? " accumulate" : "", e.addend ? " addend" : "", e.bias ? " bias" : "",
+                e.rectify ? " rectify" : "", e.gate ? " gate" : "");
   }
 };
 
@@ -3643,7 +3704,8 @@ struct Engine {
 namespace marvin::reference {
 
 // The k-th of the products that make up the result at (row, column).
-MARVIN_HOST_DEVICE inline ComputeT product(const Problem& p, const Operands& operands, Index row, Index column, Index k) {
+MARVIN_HOST_DEVICE inline ComputeT product(const Problem& p, const Operands& operands, Index row, Index column,
+                                           Index k) {
   const Window& window = p.window;
   if (p.unknown == Unknown::Input) {
     const Index tap = k / p.group_out();
@@ -3664,7 +3726,8 @@ MARVIN_HOST_DEVICE inline ComputeT product(const Problem& p, const Operands& ope
 }
 
 // Of the pack at `cell`, the products first, first + step, and so on.
-MARVIN_HOST_DEVICE inline Pack partial_sum(const Problem& p, const Operands& operands, Cell cell, Index first, Index step) {
+MARVIN_HOST_DEVICE inline Pack partial_sum(const Problem& p, const Operands& operands, Cell cell, Index first,
+                                           Index step) {
   Pack sum{};
   for (int lane = 0; lane < kLanes; ++lane) {
     // A filter's packs run on across its rows, whose length need not be a whole number of them.
@@ -3700,7 +3763,8 @@ struct WholeKernel {
   }
 };
 
-inline Plan restore(const Device& /*device*/, const Problem& problem, Constraints /*constraints*/, const std::string& recipe) {
+inline Plan restore(const Device& /*device*/, const Problem& problem, Constraints /*constraints*/,
+                    const std::string& recipe) {
   return {recipe, 0, [problem](const Queue& queue, const Operands& operands, char* /*workspace*/) {
             const Grid packs = packs_of(problem);
             launch_teams(queue, {packs.count(), problem.depth()}, WholeKernel{problem, operands, packs.columns});
@@ -3784,7 +3848,8 @@ class Convolver {
     parallel_for(packs.count(), kCellsPerThreadTask, [&](Index begin, Index end) {
       for (Index i = begin; i < end; ++i) {
         const Cell cell{i / packs.columns, i % packs.columns, i};
-        store_pack(operands_.result(p_.unknown), i, reference::expected(p_, operands_, cell, load_pack(result_.data(), i)));
+        store_pack(operands_.result(p_.unknown), i,
+                   reference::expected(p_, operands_, cell, load_pack(result_.data(), i)));
       }
     });
   }
@@ -3821,7 +3886,8 @@ class Convolver {
       count = lesser(channels - channel, tile.weights - weight);
       for (Index row = 0; row < tile.rows; ++row) {
         const Index in = p_.window.input_row(p_.window.output.point(tile.first_row + row), tap);
-        if (in != Window::kOutside) visit(row * tile.weights + weight, in * p_.in_channels + tile.group * channels + channel, count);
+        if (in != Window::kOutside)
+          visit(row * tile.weights + weight, in * p_.in_channels + tile.group * channels + channel, count);
       }
     }
   }
@@ -3837,47 +3903,51 @@ class Convolver {
   // As the product of the filters and the transposed patches, so that the small side is what gets transposed.
   void find_output() {
     const Index size = p_.filter_size();
-    parallel_for(divide_up(p_.out_rows(), kTile) * p_.groups, grain(kTile * size * p_.group_out()), [&](Index begin, Index end) {
-      Numbers patches;
-      Numbers columns;
-      Numbers sums;
-      for (Index task = begin; task < end; ++task) {
-        const Index first = task / p_.groups * kTile;
-        const Tile tile{first, lesser(kTile, p_.out_rows() - first), task % p_.groups, 0, size};
-        gather(tile, patches);
-        columns.resize(patches.size());
-        for (Index k = 0; k < size; ++k) {
-          for (Index row = 0; row < tile.rows; ++row) columns[k * tile.rows + row] = patches[row * size + k];
-        }
-        sums.assign(p_.group_out() * tile.rows, 0);
-        add_product(p_.group_out(), tile.rows, size, {&w_[tile.group * p_.group_out() * size], size},
-                    {columns.data(), tile.rows}, sums.data(), tile.rows);
-        for (Index row = 0; row < tile.rows; ++row) {
-          ComputeT* y = &result_[y_offset(tile) + row * p_.out_channels];
-          for (Index filter = 0, count = p_.group_out(); filter < count; ++filter) y[filter] = sums[filter * tile.rows + row];
-        }
-      }
-    });
+    parallel_for(divide_up(p_.out_rows(), kTile) * p_.groups, grain(kTile * size * p_.group_out()),
+                 [&](Index begin, Index end) {
+                   Numbers patches;
+                   Numbers columns;
+                   Numbers sums;
+                   for (Index task = begin; task < end; ++task) {
+                     const Index first = task / p_.groups * kTile;
+                     const Tile tile{first, lesser(kTile, p_.out_rows() - first), task % p_.groups, 0, size};
+                     gather(tile, patches);
+                     columns.resize(patches.size());
+                     for (Index k = 0; k < size; ++k) {
+                       for (Index row = 0; row < tile.rows; ++row)
+                         columns[k * tile.rows + row] = patches[row * size + k];
+                     }
+                     sums.assign(p_.group_out() * tile.rows, 0);
+                     add_product(p_.group_out(), tile.rows, size, {&w_[tile.group * p_.group_out() * size], size},
+                                 {columns.data(), tile.rows}, sums.data(), tile.rows);
+                     for (Index row = 0; row < tile.rows; ++row) {
+                       ComputeT* y = &result_[y_offset(tile) + row * p_.out_channels];
+                       for (Index filter = 0, count = p_.group_out(); filter < count; ++filter)
+                         y[filter] = sums[filter * tile.rows + row];
+                     }
+                   }
+                 });
   }
 
   // Patches overlap within an item, so a thread takes whole items.
   void find_input() {
     const Index size = p_.filter_size();
     const Index positions = p_.window.output.positions;
-    parallel_for(p_.items, greater(kTile / 2 / positions, grain(positions * size * p_.out_channels)), [&](Index begin, Index end) {
-      Numbers patches;
-      for (Index first = begin * positions; first < end * positions; first += kTile) {
-        for (Index group = 0; group < p_.groups; ++group) {
-          const Tile tile{first, lesser(kTile, end * positions - first), group, 0, size};
-          patches.assign(tile.rows * size, 0);
-          add_product(tile.rows, size, p_.group_out(), {&y_[y_offset(tile)], p_.out_channels},
-                      {&w_[group * p_.group_out() * size], size}, patches.data(), size);
-          each_run(tile, [&](Index from, Index to, Index count) {
-            for (Index i = 0; i < count; ++i) result_[to + i] += patches[from + i];
-          });
-        }
-      }
-    });
+    parallel_for(p_.items, greater(kTile / 2 / positions, grain(positions * size * p_.out_channels)),
+                 [&](Index begin, Index end) {
+                   Numbers patches;
+                   for (Index first = begin * positions; first < end * positions; first += kTile) {
+                     for (Index group = 0; group < p_.groups; ++group) {
+                       const Tile tile{first, lesser(kTile, end * positions - first), group, 0, size};
+                       patches.assign(tile.rows * size, 0);
+                       add_product(tile.rows, size, p_.group_out(), {&y_[y_offset(tile)], p_.out_channels},
+                                   {&w_[group * p_.group_out() * size], size}, patches.data(), size);
+                       each_run(tile, [&](Index from, Index to, Index count) {
+                         for (Index i = 0; i < count; ++i) result_[to + i] += patches[from + i];
+                       });
+                     }
+                   }
+                 });
   }
 
   // A thread takes some weights of every filter, so no two add to the same number.
@@ -3890,7 +3960,8 @@ class Convolver {
       for (Index task = begin; task < end; ++task) {
         const Index weight = task % ranges * width;
         for (Index first = 0; first < p_.out_rows(); first += kTile) {
-          const Tile tile{first, lesser(kTile, p_.out_rows() - first), task / ranges, weight, lesser(width, size - weight)};
+          const Tile tile{first, lesser(kTile, p_.out_rows() - first), task / ranges, weight,
+                          lesser(width, size - weight)};
           add_product(p_.group_out(), tile.weights, tile.rows, {&y_[y_offset(tile)], 1, p_.out_channels},
                       gather(tile, patches), &result_[tile.group * p_.group_out() * size + weight], size);
         }
@@ -3944,17 +4015,19 @@ class Product {
         x_(layout(p_.in_channels, p_.in_rows())),
         w_(layout(p_.in_channels, p_.out_channels)),
         y_(layout(p_.out_channels, p_.out_rows())) {
-    const cublasComputeType_t arithmetic = kCompute == Element::Double                      ? CUBLAS_COMPUTE_64F
-                                           : kStorage == Element::Float && constraints.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                                                            : CUBLAS_COMPUTE_32F;
+    const cublasComputeType_t arithmetic = kCompute == Element::Double ? CUBLAS_COMPUTE_64F
+                                           : kStorage == Element::Float && constraints.tf32
+                                               ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                               : CUBLAS_COMPUTE_32F;
     cublasLtMatmulDesc_t operation = nullptr;
     check(cublasLtMatmulDescCreate(&operation, arithmetic, data_type(kCompute)));
     operation_.reset(operation);
     set(CUBLASLT_MATMUL_DESC_TRANSA, p_.unknown == Unknown::Output ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, p_.unknown == Unknown::Filter ? CUBLAS_OP_T : CUBLAS_OP_N);
     const bool rectify = p_.epilogue.rectify;
-    set(CUBLASLT_MATMUL_DESC_EPILOGUE, p_.epilogue.bias ? (rectify ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS)
-                                                        : (rectify ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT));
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, p_.epilogue.bias
+                                           ? (rectify ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS)
+                                           : (rectify ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT));
   }
 
   // Each as its bytes.
@@ -3976,13 +4049,15 @@ class Product {
     std::array<cublasLtMatmulHeuristicResult_t, kConsidered> found{};
     int count = 0;
     const auto [a, b, c] = in_order<cublasLtMatrixLayout_t>(x_.get(), w_.get(), y_.get());
-    check(cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), a, b, c, c, raw, kConsidered, found.data(), &count));
+    check(
+        cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), a, b, c, c, raw, kConsidered, found.data(), &count));
     Names recipes(count);
     for (int i = 0; i < count; ++i) recipes[i] = bytes_of(found[i]);
     return recipes;
   }
 
-  void run(const cublasLtMatmulHeuristicResult_t& algorithm, const Queue& queue, const Operands& operands, void* workspace) {
+  void run(const cublasLtMatmulHeuristicResult_t& algorithm, const Queue& queue, const Operands& operands,
+           void* workspace) {
     const ComputeT alpha = 1;
     const ComputeT beta = p_.epilogue.accumulate || p_.epilogue.addend;
     if (p_.epilogue.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, static_cast<const void*>(operands.bias));
@@ -4027,17 +4102,19 @@ inline Plan restore(const Device& device, const Problem& problem, Constraints co
   const auto algorithm = ByteReader(recipe).read<cublasLtMatmulHeuristicResult_t>("the algorithm");
   const auto product = std::make_shared<Product>(device, problem, constraints);
   return {recipe, static_cast<Index>(algorithm.workspaceSize),
-          [=](const Queue& queue, const Operands& operands, char* workspace) { product->run(algorithm, queue, operands, workspace); }};
+          [=](const Queue& queue, const Operands& operands, char* workspace) {
+            product->run(algorithm, queue, operands, workspace);
+          }};
 }
 
 inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
   const Epilogue& epilogue = problem.epilogue;
-  if (!problem.window.is_pointwise() || problem.groups > 1 || epilogue.gate || (epilogue.accumulate && epilogue.addend)) return {};
+  if (!problem.window.is_pointwise() || problem.groups > 1 || epilogue.gate || (epilogue.accumulate && epilogue.addend))
+    return {};
   std::vector<Engine::Draft> drafts;
   for (const std::string& recipe : Product(device, problem, constraints).algorithms()) {
-    drafts.emplace_back([&device, problem, constraints, recipe] {
-      return restore(device, problem, constraints, recipe);
-    });
+    drafts.emplace_back(
+        [&device, problem, constraints, recipe] { return restore(device, problem, constraints, recipe); });
   }
   return drafts;
 }
@@ -4049,8 +4126,8 @@ inline constexpr Engine kEngine{"cublas", propose, restore};
 // ==== convolution/cudnn_backend.hpp ==================================================================================
 // A small owner for the descriptors of cuDNN's backend API, and a pool of handles.
 
-#if CUDART_VERSION < 12030 || CUDNN_MAJOR != 9
-#error "Marvin needs CUDA 12.3 or newer, and cuDNN 9."
+#if CUDART_VERSION < 12030 || CUDNN_MAJOR != 9 || CUDNN_MINOR < 8
+#error "Marvin needs CUDA 12.3 or newer, and cuDNN 9.8 or a newer cuDNN 9."
 #endif
 
 namespace marvin::cudnn {
@@ -4062,7 +4139,7 @@ inline void check(cudnnStatus_t status) {
   fail("cuDNN failed: ", cudnnGetErrorString(status), ' ', detail.data());
 }
 
-// A handle serves one thread at a time. None is ever destroyed: plans may refer to theirs, and cuDNN may be
+// A handle serves one thread at a time. None is ever destroyed, because cuDNN may be
 // unloaded before a global net's destructor runs.
 class Handle {
  public:
@@ -4120,7 +4197,8 @@ class Descriptor {
 
   Descriptor& set(Name name, const std::vector<Descriptor>& others) {
     const std::vector<void*> raws = raws_of(others);
-    check(cudnnBackendSetAttribute(raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, std::ssize(raws), static_cast<const void*>(raws.data())));
+    check(cudnnBackendSetAttribute(raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, std::ssize(raws),
+                                   static_cast<const void*>(raws.data())));
     state_->referred.insert(state_->referred.end(), others.begin(), others.end());
     return *this;
   }
@@ -4160,7 +4238,8 @@ class Descriptor {
     while (std::ssize(found) < at_most) found.emplace_back(type).state_->referred.push_back(*this);
     std::vector<void*> raws = raws_of(found);
     Index count = 0;
-    check(cudnnBackendGetAttribute(raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, at_most, &count, static_cast<void*>(raws.data())));
+    check(cudnnBackendGetAttribute(raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, at_most, &count,
+                                   static_cast<void*>(raws.data())));
     found.erase(found.begin() + lesser(count, at_most), found.end());
     return found;
   }
@@ -4184,7 +4263,6 @@ class Descriptor {
   static constexpr auto type_for(const float*) { return CUDNN_TYPE_FLOAT; }
   static constexpr auto type_for(const double*) { return CUDNN_TYPE_DOUBLE; }
   static constexpr auto type_for(void* const*) { return CUDNN_TYPE_VOID_PTR; }
-  static constexpr auto type_for(const cudnnHandle_t*) { return CUDNN_TYPE_HANDLE; }
   static constexpr auto type_for(const cudnnDataType_t*) { return CUDNN_TYPE_DATA_TYPE; }
   static constexpr auto type_for(const cudnnConvolutionMode_t*) { return CUDNN_TYPE_CONVOLUTION_MODE; }
   static constexpr auto type_for(const cudnnPointwiseMode_t*) { return CUDNN_TYPE_POINTWISE_MODE; }
@@ -4218,10 +4296,6 @@ constexpr cudnnDataType_t data_type(Element element) {
 // NOLINTNEXTLINE(performance-enum-size): cuDNN takes 64-bit identifiers.
 enum Uid : Index { kX = 1, kW, kY, kBias, kAddend, kGate, kFirstVirtual };
 
-// CUDNN_ATTR_OPERATIONGRAPH_HANDLE and CUDNN_ATTR_EXECUTION_PLAN_HANDLE.
-inline constexpr auto kGraphHandle = static_cast<Descriptor::Name>(800);
-inline constexpr auto kPlanHandle = static_cast<Descriptor::Name>(400);
-inline bool use_handle() { return !std::getenv("MARVIN_X_DEVICEPROP"); }
 inline Descriptor properties_of(const Device& device) {
   return Descriptor(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR).set(CUDNN_ATTR_DEVICEPROP_DEVICE_ID, device.id()).finalize();
 }
@@ -4243,7 +4317,8 @@ class OperationGraph {
       latest = next;
     };
     const auto with = [&](cudnnPointwiseMode_t mode, const Descriptor& other) { then(mode, &other); };
-    if (chained && (epilogue.accumulate || epilogue.addend)) with(CUDNN_POINTWISE_ADD, tensor(kAddend, shape_of(result)));
+    if (chained && (epilogue.accumulate || epilogue.addend))
+      with(CUDNN_POINTWISE_ADD, tensor(kAddend, shape_of(result)));
     if (epilogue.bias) with(CUDNN_POINTWISE_ADD, tensor(kBias, Shape{1, p_.result_columns()}.extended_to(rank_ + 2)));
     if (epilogue.rectify) then(CUDNN_POINTWISE_RELU_FWD, nullptr);
     if (epilogue.gate) with(CUDNN_POINTWISE_RELU_BWD, tensor(kGate, shape_of(result)));
@@ -4252,16 +4327,15 @@ class OperationGraph {
   // Best first, without those whose arithmetic is not what was asked for.
   std::vector<Descriptor> configurations(const Device& device, Constraints constraints) const {
     constexpr Index kConsidered = 48;
-    const Handle handle(device);
     Descriptor graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
-    if (use_handle()) graph.set(kGraphHandle, handle.get());
     graph.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations_).finalize();
     std::vector<Descriptor> found;
     for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
       Descriptor heuristics(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
-      if (!use_handle()) heuristics.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, properties_of(device));
+      heuristics.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, properties_of(device));
       heuristics.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph).set(CUDNN_ATTR_ENGINEHEUR_MODE, mode).finalize();
-      found = heuristics.get_descriptors(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kConsidered);
+      found =
+          heuristics.get_descriptors(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kConsidered);
       std::erase_if(found, [&](const Descriptor& configuration) { return !is_allowed(configuration, constraints); });
       if (!found.empty()) break;
     }
@@ -4274,12 +4348,14 @@ class OperationGraph {
 
  private:
   static bool is_flat(const Window& window) {
-    return window.input.size[0] == 1 && window.output.size[0] == 1 && window.taps.size[0] == 1 && window.padding[0] == 0;
+    return window.input.size[0] == 1 && window.output.size[0] == 1 && window.taps.size[0] == 1 &&
+           window.padding[0] == 0;
   }
 
   static bool is_allowed(const Descriptor& configuration, Constraints constraints) {
-    const auto notes = engine_of(configuration).get<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
-                                                                                 CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
+    const auto notes =
+        engine_of(configuration)
+            .get<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
     const bool rounds_floats = kStorage == Element::Float && !constraints.tf32;
     return !contains(notes, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) &&
            !contains(notes, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION) &&
@@ -4308,7 +4384,9 @@ class OperationGraph {
   }
 
   // Only the last tensor of the chain reaches memory.
-  Descriptor next_tensor(Uid result) const { return tensor(remaining_ == 0 ? result : kFirstVirtual + remaining_, shape_of(result)); }
+  Descriptor next_tensor(Uid result) const {
+    return tensor(remaining_ == 0 ? result : kFirstVirtual + remaining_, shape_of(result));
+  }
 
   void add_convolution(const Descriptor& result, bool accumulate) {
     struct Names {
@@ -4316,11 +4394,13 @@ class OperationGraph {
       Descriptor::Name alpha, beta, convolution, x, w, y;
     };
 #define MARVIN_NAMES(type, prefix, x, w, y) \
-  Names{type, prefix##_ALPHA, prefix##_BETA, prefix##_CONV_DESC, prefix##_##x, prefix##_##w, prefix##_##y}
-    constexpr std::array<Names, 3> kNames{
-        MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD, X, W, Y),
-        MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA, DX, W, DY),
-        MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER, X, DW, DY)};
+  Names { type, prefix##_ALPHA, prefix##_BETA, prefix##_CONV_DESC, prefix##_##x, prefix##_##w, prefix##_##y }
+    constexpr std::array<Names, 3> kNames{MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+                                                       CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD, X, W, Y),
+                                          MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+                                                       CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA, DX, W, DY),
+                                          MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+                                                       CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER, X, DW, DY)};
 #undef MARVIN_NAMES
     const Window& window = p_.window;
     const auto axes = [&](const auto& values) { return Shape(values + kAxes - rank_, values + kAxes); };
@@ -4334,7 +4414,9 @@ class OperationGraph {
         .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, axes(window.stride))
         .finalize();
     const Names& names = kNames[static_cast<int>(p_.unknown)];
-    const auto operand = [&](Unknown role, Uid uid) { return p_.unknown == role ? result : tensor(uid, shape_of(uid)); };
+    const auto operand = [&](Unknown role, Uid uid) {
+      return p_.unknown == role ? result : tensor(uid, shape_of(uid));
+    };
     operations_.push_back(Descriptor(names.type)
                               .set(names.convolution, convolution)
                               .set(names.x, operand(Unknown::Input, kX))
@@ -4366,7 +4448,8 @@ class OperationGraph {
   std::vector<Descriptor> operations_;
 };
 
-inline void execute(const Descriptor& plan, const Problem& problem, const Queue& queue, const Operands& operands, void* workspace) {
+inline void execute(const Descriptor& plan, const Problem& problem, const Queue& queue, const Operands& operands,
+                    void* workspace) {
   std::vector<Index> uids{kX, kW, kY};
   std::vector<void*> pointers{operands.x, operands.w, operands.y};
   const auto bind = [&](bool used, Uid uid, void* pointer) {
@@ -4388,10 +4471,7 @@ inline void execute(const Descriptor& plan, const Problem& problem, const Queue&
 }
 
 inline Plan finalized(Descriptor plan, const Device& device, const Problem& problem, std::string recipe) {
-  const Handle handle(device);
-  if (use_handle()) plan.set(kPlanHandle, handle.get());
-  else plan.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, properties_of(device));
-  plan.finalize();
+  plan.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, properties_of(device)).finalize();
   if (recipe.empty()) recipe = plan.get_text(CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION);
   return {recipe, plan.get<Index>(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, 1).at(0),
           [plan, problem](const Queue& queue, const Operands& operands, char* workspace) {
@@ -4433,7 +4513,8 @@ inline std::vector<Engine::Draft> propose(const Device& device, const Problem& p
   const std::vector<Descriptor> configurations = OperationGraph(problem).configurations(device, constraints);
   for (Index rank = 0; rank < std::ssize(configurations); ++rank) {
     if ((compiles_at_run_time(configurations[rank]) ? compiled : precompiled)-- <= 0) continue;
-    drafts.emplace_back([&device, problem, chosen = configurations[rank], rank] { return build(device, problem, chosen, rank); });
+    drafts.emplace_back(
+        [&device, problem, chosen = configurations[rank], rank] { return build(device, problem, chosen, rank); });
   }
   return drafts;
 }
@@ -4525,7 +4606,7 @@ class CudaGraph {
     const Graph graph = end_capture(stream.get());
     check(graph ? cudaSuccess : cudaErrorStreamCaptureInvalidated, "recording a graph");
     for (std::size_t i = 0; device.properties().major >= 9 && i < tasks.size(); ++i) {
-      if (tasks[i].awaits_inputs && !std::getenv("MARVIN_X_NO_PDL")) let_start_early(graph.get(), tasks, ends, i);
+      if (tasks[i].awaits_inputs) let_start_early(graph.get(), tasks, ends, i);
     }
     cudaGraphExec_t executable = nullptr;
     check(cudaGraphInstantiate(&executable, graph.get()), "instantiating a graph");
@@ -4592,7 +4673,8 @@ class CudaGraph {
     if (after.empty() || ends[task].size() != 1) return;
     const Nodes& from = ends[*std::max_element(after.begin(), after.end())];
     cudaGraphNodeType type{};
-    if (from.size() != 1 || cudaGraphNodeGetType(from[0], &type) != cudaSuccess || type != cudaGraphNodeTypeKernel) return;
+    if (from.size() != 1 || cudaGraphNodeGetType(from[0], &type) != cudaSuccess || type != cudaGraphNodeTypeKernel)
+      return;
     cudaGraphEdgeData edge{};
     edge.from_port = cudaGraphKernelNodePortProgrammatic;
     edge.type = cudaGraphDependencyTypeProgrammatic;
@@ -4661,7 +4743,10 @@ struct ReadSamplesKernel {
 class Trial {
  public:
   Trial(const Device& device, const Problem& problem, Index workspace)
-      : device_(device), problem_(problem), workspace_(device.allocate(workspace)), found_(device.allocate(sizeof expected_)) {
+      : device_(device),
+        problem_(problem),
+        workspace_(device.allocate(workspace)),
+        found_(device.allocate(sizeof expected_)) {
     const Epilogue& epilogue = problem.epilogue;
     operands_ = {.x = noise(problem.in_rows() * problem.in_channels),
                  .w = noise(problem.out_channels * problem.filter_size()),
@@ -4673,7 +4758,8 @@ class Trial {
     const SumPlan plan({samples().spread, Samples::kCount}, device);
     const Memory partials = device.allocate(plan.chunks * Index{sizeof expected_});
     const Memory arrivals = device.allocate(plan.tiles * Index{sizeof(unsigned)});
-    launch_sums({&device}, plan, reinterpret_cast<Pack*>(partials.get()), reinterpret_cast<unsigned*>(arrivals.get()), samples(), samples());
+    launch_sums({&device}, plan, reinterpret_cast<Pack*>(partials.get()), reinterpret_cast<unsigned*>(arrivals.get()),
+                samples(), samples());
     device.copy(expected_.data(), found_.get(), sizeof expected_);
   }
 
@@ -4710,17 +4796,20 @@ class Trial {
 
  private:
   StorageT* noise(Index count) {
-    auto* data = reinterpret_cast<StorageT*>(memory_.emplace_back(device_.allocate(count * Index{sizeof(StorageT)})).get());
+    auto* data =
+        reinterpret_cast<StorageT*>(memory_.emplace_back(device_.allocate(count * Index{sizeof(StorageT)})).get());
     launch_each({&device_}, {count / kLanes}, NoiseKernel{Random{}.fork(std::ssize(memory_)), data});
     return data;
   }
 
   void reset_result() {
-    launch_each({&device_}, {problem_.result_count() / kLanes}, NoiseKernel{Random{}, operands_.result(problem_.unknown)});
+    launch_each({&device_}, {problem_.result_count() / kLanes},
+                NoiseKernel{Random{}, operands_.result(problem_.unknown)});
   }
 
   Samples samples() const {
-    return {problem_, operands_, reference::packs_of(problem_), lesser<Index>(problem_.depth(), 4096), reinterpret_cast<Pack*>(found_.get())};
+    return {problem_, operands_, reference::packs_of(problem_), lesser<Index>(problem_.depth(), 4096),
+            reinterpret_cast<Pack*>(found_.get())};
   }
 
   void run(const Plan& plan, const Queue& queue) const { plan.run(queue, operands_, workspace_.get()); }
@@ -4771,7 +4860,10 @@ class Tuner {
   };
 
   Tuner(const Device& device, const Options& options)
-      : device_(device), console_(*options.console), constraints_{options.deterministic, options.tf32}, cache_(context()) {}
+      : device_(device),
+        console_(*options.console),
+        constraints_{options.deterministic, options.tf32},
+        cache_(context()) {}
 
   // The answers are keyed by Problem::key().
   std::map<std::string, Choice> choose(const std::vector<Problem>& problems) {
@@ -4855,7 +4947,8 @@ class Tuner {
     choice.plan.awaits_inputs = false;
     choice.plan.run = [problem, bare = choice.plan.run](const Queue& queue, const Operands& operands, char* workspace) {
       bare(queue, operands, workspace);
-      launch_each(queue, reference::packs_of(problem), EpilogueKernel{problem.epilogue, operands, operands.result(problem.unknown)});
+      launch_each(queue, reference::packs_of(problem),
+                  EpilogueKernel{problem.epilogue, operands, operands.result(problem.unknown)});
     };
     return choice;
   }
@@ -4868,7 +4961,8 @@ class Tuner {
         if (!stored || !stored->starts_with(heading)) continue;
         attempt([&] {
           const Problem part = part_for_engine(contest.problem, fused);
-          contest.winner = {engine, fused, engine->restore(device_, part, constraints_, stored->substr(heading.size()))};
+          contest.winner = {engine, fused,
+                            engine->restore(device_, part, constraints_, stored->substr(heading.size()))};
         });
       }
     }
@@ -4892,7 +4986,8 @@ class Tuner {
   void decide(Contest& contest) const {
     const Problem& problem = contest.problem;
     std::vector<Candidate> candidates = std::move(contest.candidates);
-    std::erase_if(candidates, [](const Candidate& c) { return !c.plan.run || c.plan.workspace > Constraints::kWorkspace; });
+    std::erase_if(candidates,
+                  [](const Candidate& c) { return !c.plan.run || c.plan.workspace > Constraints::kWorkspace; });
     Index workspace = 0;
     for (const Candidate& candidate : candidates) workspace = greater(workspace, candidate.plan.workspace);
     Trial trial(device_, problem, workspace);
@@ -4900,7 +4995,9 @@ class Tuner {
     double best = std::numeric_limits<double>::infinity();
     std::multimap<double, const Candidate*> ranking;
     for (Candidate& candidate : candidates) {
-      const auto time = [&] { candidate.milliseconds = trial.milliseconds(with_epilogue(problem, candidate).plan, best); };
+      const auto time = [&] {
+        candidate.milliseconds = trial.milliseconds(with_epilogue(problem, candidate).plan, best);
+      };
       if (!constraints_.deterministic && !attempt(time)) continue;
       best = lesser(best, candidate.milliseconds);
       ranking.emplace(candidate.milliseconds, &candidate);
@@ -4911,19 +5008,25 @@ class Tuner {
     std::string log;
     std::set<std::string> seen;
     for (const auto& [milliseconds, candidate] : ranking) {
-      std::string n = candidate->name() + (candidate->engine == &cudnn::kEngine && candidate->plan.recipe.size() > 9 ? "(rt)" : "");
-      if (seen.insert(n).second) log += text(' ', n, candidate->plan.recipe.size() < 9 ? "#" + candidate->plan.recipe : "", '=', fixed_text(milliseconds * 1000, 1));
+      std::string n =
+          candidate->name() + (candidate->engine == &cudnn::kEngine && candidate->plan.recipe.size() > 9 ? "(rt)" : "");
+      if (seen.insert(n).second)
+        log += text(' ', n, candidate->plan.recipe.size() < 9 ? "#" + candidate->plan.recipe : "", '=',
+                    fixed_text(milliseconds * 1000, 1));
     }
     for (const auto& [milliseconds, candidate] : ranking) {
       bool right = false;
-      attempt([&, candidate = candidate] { right = trial.is_right(with_epilogue(problem, *candidate).plan, constraints_); });
+      attempt([&, candidate = candidate] {
+        right = trial.is_right(with_epilogue(problem, *candidate).plan, constraints_);
+      });
       if (!right) log += " WRONG:" + candidate->name();
       if (!right) continue;
       contest.winner = *candidate;
       cache_.store(problem.key(), contest.winner.name() + '\n' + contest.winner.plan.recipe);
       break;
     }
-    if (std::getenv("MARVIN_X_LOG")) fprintf(stderr, "%s |%d|%s\n", problem.key().c_str(), (int)candidates.size(), log.c_str());
+    if (std::getenv("MARVIN_X_LOG"))
+      fprintf(stderr, "%s |%d|%s\n", problem.key().c_str(), (int)candidates.size(), log.c_str());
   }
 
   const Device& device_;
@@ -4949,7 +5052,8 @@ struct PendingConvolution {
 
   void run(const Queue& queue) const {
     const auto data = [](const Value* value) { return value ? value->data<StorageT>() : nullptr; };
-    const Operands operands{data(values.x), data(values.w), data(values.y), data(values.bias), data(values.addend), data(values.gate)};
+    const Operands operands{data(values.x),    data(values.w),      data(values.y),
+                            data(values.bias), data(values.addend), data(values.gate)};
     if (!queue.device->is_gpu()) return cpu::Convolver(problem, operands).run();
     choice.plan.run(queue, operands, workspace ? workspace->address() : nullptr);
   }
@@ -4968,9 +5072,12 @@ inline void add_convolution_step(Steps& steps, const Problem& problem, const Ope
 }
 
 // Computes the `unknown` one of x, w and y. The epilogue follows from the operands that are given.
-inline void convolve(Steps& steps, Unknown unknown, const Geometry& geometry, const OperandValues& values, bool rectify = false) {
+inline void convolve(Steps& steps, Unknown unknown, const Geometry& geometry, const OperandValues& values,
+                     bool rectify = false) {
   Value* result = values.result(unknown);
-  Problem problem{geometry, unknown, {result->begun, values.addend != nullptr, values.bias != nullptr, rectify, values.gate != nullptr}};
+  Problem problem{geometry,
+                  unknown,
+                  {result->begun, values.addend != nullptr, values.bias != nullptr, rectify, values.gate != nullptr}};
   result->begun = result->is_gradient;
   result->gated = values.gate != nullptr;
 
@@ -4986,8 +5093,9 @@ inline void convolve(Steps& steps, Unknown unknown, const Geometry& geometry, co
       return whole ? steps.graph.part_of(whole, Format::dense({problem.items, item_size}), offset) : nullptr;
     };
     const Index result_item = unknown == Unknown::Output ? y_item : x_item;
-    add_convolution_step(steps, problem, {part(values.x, x_item), values.w, part(values.y, y_item), values.bias,
-                                          part(values.addend, result_item), part(values.gate, result_item)});
+    add_convolution_step(steps, problem,
+                         {part(values.x, x_item), values.w, part(values.y, y_item), values.bias,
+                          part(values.addend, result_item), part(values.gate, result_item)});
     problem.epilogue.accumulate |= unknown == Unknown::Filter;
   }
 }
@@ -5005,7 +5113,8 @@ inline void choose_plans(Graph& graph, std::vector<Step>& steps) {
     const Plan& plan = (step.convolution->choice = choices.at(step.convolution->problem.key())).plan;
     step.awaits_inputs = plan.awaits_inputs;
     if (plan.workspace == 0) continue;
-    step.writes.push_back(step.convolution->workspace = graph.add_value(Format::array<char>(plan.workspace), "workspace"));
+    step.writes.push_back(step.convolution->workspace =
+                              graph.add_value(Format::array<char>(plan.workspace), "workspace"));
   }
 }
 
@@ -5049,7 +5158,8 @@ struct Linear : Layer {
   void declare(Graph& graph, const Format& weight, const Shape& weight_in_file, const Shape& bias_in_file) {
     in.resize(kAddend + 1);
     in[kWeight] = graph.parameter(*this, {"weight", weight, weight_settings, weight_in_file});
-    if (bias_term) in[kBias] = graph.parameter(*this, {"bias", Format::packed({1, num_output}), bias_settings, bias_in_file});
+    if (bias_term)
+      in[kBias] = graph.parameter(*this, {"bias", Format::packed({1, num_output}), bias_settings, bias_in_file});
     useful_flops = 2 * static_cast<double>(geometry.out_rows()) * static_cast<double>(weight_in_file.count());
   }
 
@@ -5072,7 +5182,9 @@ struct Linear : Layer {
     return values;
   }
 
-  static MARVIN_HOST_DEVICE void store_total(const Summed<Pack>& sum, PackOut total) { total.put(sum.column, sum.total); }
+  static MARVIN_HOST_DEVICE void store_total(const Summed<Pack>& sum, PackOut total) {
+    total.put(sum.column, sum.total);
+  }
 
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
@@ -5123,11 +5235,14 @@ struct Convolution : Linear {
 
   void describe(Attributes& attributes) override {
     constexpr double kMax = WindowSettings::kLargest;
-    attributes.add("window", window.size, {.doc = "The filter's size per spatial axis.", .min = 1, .max = kMax, .required = "[3, 3]"});
+    attributes.add("window", window.size,
+                   {.doc = "The filter's size per spatial axis.", .min = 1, .max = kMax, .required = "[3, 3]"});
     attributes.add("stride", window.stride, {.doc = "The step between windows.", .min = 1, .max = kMax});
     attributes.add("padding", window.padding, {.doc = "Zeros on both sides of each axis.", .min = 0, .max = kMax});
-    attributes.add("upscale", window.dilation, {.doc = "Dilation: the step between taps.", .min = 1, .max = kMax, .alias = "dilation"});
-    attributes.add("group", group, {.doc = "Independent groups of channels; as many as channels is depthwise.", .min = 1});
+    attributes.add("upscale", window.dilation,
+                   {.doc = "Dilation: the step between taps.", .min = 1, .max = kMax, .alias = "dilation"});
+    attributes.add("group", group,
+                   {.doc = "Independent groups of channels; as many as channels is depthwise.", .min = 1});
     Linear::describe(attributes);
     attributes.ignore({"fwdAlgo", "bwdDataAlgo", "bwdFilterAlgo"});
   }
@@ -5136,7 +5251,8 @@ struct Convolution : Linear {
     using Sizing = WindowSettings::Sizing;
     const Shape& input = in[kData]->shape;
     if (input.channels() % group != 0 || num_output % group != 0) {
-      fail("\"group\" is ", group, ", which must divide both the ", input.channels(), " input channels and the ", num_output, " outputs");
+      fail("\"group\" is ", group, ", which must divide both the ", input.channels(), " input channels and the ",
+           num_output, " outputs");
     }
     const int rank = input.spatial().rank();
     const Window slide = window.over(input.spatial(), transposed ? Sizing::Transposed : Sizing::RoundDown);
@@ -5161,7 +5277,9 @@ struct Convolution : Linear {
   Rearrange block_diagonal(const Shape& grouped) const {
     const Format whole = filters(grouped.with(1, grouped.channels() * group));
     return {whole, [strides = whole.strides(), outputs = grouped.items() / group, inputs = grouped.channels()](
-                       Index filter, Index channel, Index tap) { return strides(filter, filter / outputs * inputs + channel, tap); }};
+                       Index filter, Index channel, Index tap) {
+              return strides(filter, filter / outputs * inputs + channel, tap);
+            }};
   }
 };
 
@@ -5170,10 +5288,12 @@ struct Deconvolution : Convolution {
 };
 
 inline const Register<Convolution> kConvolution{
-    "Convolution", {.doc = "Cross-correlates 1, 2 or 3 spatial axes with learned filters. The output size rounds down."}};
+    "Convolution",
+    {.doc = "Cross-correlates 1, 2 or 3 spatial axes with learned filters. The output size rounds down."}};
 
 inline const Register<Deconvolution> kDeconvolution{
-    "Deconvolution", {.doc = "The transpose of Convolution. The output size is (input - 1) * stride + window - 2 * padding."}};
+    "Deconvolution",
+    {.doc = "The transpose of Convolution. The output size is (input - 1) * stride + window - 2 * padding."}};
 
 }  // namespace marvin
 
@@ -5186,7 +5306,8 @@ struct Dropout : Layer {
   double rate = 0.5;
 
   void describe(Attributes& attributes) override {
-    attributes.add("dropout_rate", rate, {.doc = "The chance of a zero.", .min = 0, .max = 0.999, .alias = "dropout_ratio"});
+    attributes.add("dropout_rate", rate,
+                   {.doc = "The chance of a zero.", .min = 0, .max = 0.999, .alias = "dropout_ratio"});
   }
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
@@ -5225,7 +5346,9 @@ struct Dropout : Layer {
     dx.put(cell, gated_by(y[cell], dy[cell]) * scale);
   }
 
-  void forward(Steps& steps) override { steps.each<drop>(in[0]->packs(), mask(steps.graph), steps.graph.clock(), in[0], out[0]); }
+  void forward(Steps& steps) override {
+    steps.each<drop>(in[0]->packs(), mask(steps.graph), steps.graph.clock(), in[0], out[0]);
+  }
 
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
@@ -5236,7 +5359,8 @@ struct Dropout : Layer {
 };
 
 inline const Register<Dropout> kDropout{
-    "Dropout", {.doc = "In training, zeroes each number at random and divides the rest by 1 - rate. In testing, nothing."}};
+    "Dropout",
+    {.doc = "In training, zeroes each number at random and divides the rest by 1 - rate. In testing, nothing."}};
 
 }  // namespace marvin
 
@@ -5265,8 +5389,8 @@ struct Convert : Layer {
 
     MARVIN_HOST_DEVICE Found operator()(Cell cell) const {
       const auto [item, column] = packs.divide(cell.row);
-      return {(item * positions + cell.column) * packs + column, (item * channels + column * kLanes) * positions + cell.column,
-              channels - column * kLanes};
+      return {(item * positions + cell.column) * packs + column,
+              (item * channels + column * kLanes) * positions + cell.column, channels - column * kLanes};
     }
   };
 
@@ -5277,7 +5401,8 @@ struct Convert : Layer {
     packed.put(at.pack, values);
   }
 
-  static MARVIN_HOST_DEVICE void unpack(Cell cell, const Place& place, PackIn packed, Out dense, bool checks, Fault fault) {
+  static MARVIN_HOST_DEVICE void unpack(Cell cell, const Place& place, PackIn packed, Out dense, bool checks,
+                                        Fault fault) {
     const auto at = place(cell);
     const Pack values = packed[at.pack];
     MARVIN_EACH_LANE(lane) {
@@ -5295,7 +5420,8 @@ struct Convert : Layer {
   // Any pair of layouts but packed to packed.
   static void move(Steps& steps, Value* from, Value* to, bool checks = false) {
     const std::string complaint = text("response ", quote(from->name), " holds {}, which is not a finite number");
-    if (!from->is_packed() && !to->is_packed()) return steps.each<copy>({from->shape.count()}, from, to, checks, complaint);
+    if (!from->is_packed() && !to->is_packed())
+      return steps.each<copy>({from->shape.count()}, from, to, checks, complaint);
     const Value& packed = from->is_packed() ? *from : *to;
     const Place place{packed.pitch / kLanes, packed.shape.channels(), packed.shape.positions()};
     const Grid grid{packed.shape.items() * place.packs, place.positions};
@@ -5355,7 +5481,9 @@ struct DataOrder {
   int slack[kAxes] = {};   // By how much an item is larger than its crop.
   int border[kAxes] = {};  // Zeros around it, which a random crop may reach into.
 
-  MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const { return batch % divide_up(items, batch_size) * batch_size; }
+  MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const {
+    return batch % divide_up(items, batch_size) * batch_size;
+  }
   MARVIN_HOST_DEVICE Index real_items(Index batch) const { return lesser(batch_size, items - first_in_testing(batch)); }
 
   MARVIN_HOST_DEVICE Index item(Index batch, Index slot) const {
@@ -5410,7 +5538,8 @@ struct Gather {
     bool inside = true;
     MARVIN_UNROLL
     for (int axis = 0; axis < kAxes; ++axis) {
-      point.at[axis] = pick.start[axis] + (pick.flip && axis == flip_axis ? cropped.size[axis] - 1 - point.at[axis] : point.at[axis]);
+      point.at[axis] = pick.start[axis] +
+                       (pick.flip && axis == flip_axis ? cropped.size[axis] - 1 - point.at[axis] : point.at[axis]);
       inside &= stored.holds(axis, point.at[axis]);
     }
     return inside ? stored.row(point) : Window::kOutside;
@@ -5422,19 +5551,23 @@ struct Gather {
     const auto load_all = [&](Element type) {
       MARVIN_EACH_LANE(lane) values[lane] = load_as<ComputeT>(type, items, first + greater<Index>(offsets[lane], 0));
     };
-    element == Element::UInt8 ? load_all(Element::UInt8) : element == Element::Float ? load_all(Element::Float) : load_all(element);
+    element == Element::UInt8   ? load_all(Element::UInt8)
+    : element == Element::Float ? load_all(Element::Float)
+                                : load_all(element);
     return values;
   }
 
-  static MARVIN_HOST_DEVICE void run(Cell cell, const Gather& self, const Pick* picks, const char* items, const char* mapped,
-                                     In mean_file, Out batch, Fault bad_value) {
+  static MARVIN_HOST_DEVICE void run(Cell cell, const Gather& self, const Pick* picks, const char* items,
+                                     const char* mapped, In mean_file, Out batch, Fault bad_value) {
     constexpr ComputeT kHalfOverflows = 65520;
     const Pick pick = picks[cell.row];
     const Index first = cell.column / kSpacing * kSpacing * kLanes + cell.column % kSpacing;
     Lanes<Index, kLanes> sources;
     MARVIN_EACH_LANE(lane) {
       const Index offset = first + lane * kSpacing;
-      sources[lane] = offset >= self.size || pick.item == Pick::kZeros ? Window::kOutside : self.reshapes ? self.source(pick, offset) : offset;
+      sources[lane] = offset >= self.size || pick.item == Pick::kZeros ? Window::kOutside
+                      : self.reshapes                                  ? self.source(pick, offset)
+                                                                       : offset;
     }
     const Pack values = self.load(items ? items : mapped, greater<Index>(pick.item, 0) * self.stored_size, sources);
     MARVIN_EACH_LANE(lane) {
@@ -5442,9 +5575,12 @@ struct Gather {
       if (offset >= self.size) continue;
       ComputeT value = 0;
       if (sources[lane] != Window::kOutside) {
-        value = (values[lane] - (mean_file ? mean_file[self.mean_is_cropped ? offset : sources[lane]] : 0)) * self.scale - self.mean;
+        value =
+            (values[lane] - (mean_file ? mean_file[self.mean_is_cropped ? offset : sources[lane]] : 0)) * self.scale -
+            self.mean;
       }
-      if (!is_finite(value) || (kStorage == Element::Half && self.will_narrow && std::abs(value) >= kHalfOverflows)) bad_value.report(value);
+      if (!is_finite(value) || (kStorage == Element::Half && self.will_narrow && std::abs(value) >= kHalfOverflows))
+        bad_value.report(value);
       batch.put(cell.row * self.size + offset, value);
     }
   }
@@ -5493,7 +5629,8 @@ class DataStream : public Feed {
     Slot& slot = slots_[batch % kDepth];
     if (slot.batch == batch) return;
     if (slot.loading.valid()) slot.loading.wait();
-    while (slot.pinned.size() < rings_.size()) slot.pinned.push_back(device_.allocate_pinned(item_bytes(slot.pinned.size()) * batch_size_));
+    while (slot.pinned.size() < rings_.size())
+      slot.pinned.push_back(device_.allocate_pinned(item_bytes(slot.pinned.size()) * batch_size_));
     slot.batch = batch;
     slot.loading = std::async(std::launch::async, [this, &slot] { load(slot); });
   }
@@ -5504,14 +5641,17 @@ class DataStream : public Feed {
     parallel_for(batch_size_, 1, [&](Index begin, Index end) {
       std::vector<char*> targets(rings_.size());
       for (Index item = begin; item < end; ++item) {
-        for (std::size_t i = 0; i < rings_.size(); ++i) targets[i] = rings_[i] ? slot.pinned[i].get() + item * item_bytes(i) : nullptr;
+        for (std::size_t i = 0; i < rings_.size(); ++i)
+          targets[i] = rings_[i] ? slot.pinned[i].get() + item * item_bytes(i) : nullptr;
         read_(slot.batch, item, targets);
       }
     });
     slot.consumed.hold_up(stream_.get());
     for (std::size_t i = 0; i < rings_.size(); ++i) {
       const Index bytes = item_bytes(i) * batch_size_;
-      if (rings_[i]) device_.copy_later(rings_[i]->address() + slot.batch % kDepth * bytes, slot.pinned[i].get(), bytes, stream_.get());
+      if (rings_[i])
+        device_.copy_later(rings_[i]->address() + slot.batch % kDepth * bytes, slot.pinned[i].get(), bytes,
+                           stream_.get());
     }
     slot.arrived.set({&device_, stream_.get()});
   }
@@ -5534,8 +5674,8 @@ namespace marvin {
 struct DataLayer : Layer {
   // All the items of one output.
   struct Column {
-    Record items;        // Without data, read() supplies them.
-    std::string file{};  // For messages.
+    Record items;         // Without data, read() supplies them.
+    std::string file{};   // For messages.
     bool random = false;  // Made up, for --shape.
   };
 
@@ -5568,11 +5708,20 @@ struct DataLayer : Layer {
   void describe(Attributes& attributes) override {
     attributes.add("batch_size", batch_size, {.doc = "Items in a batch.", .min = 1, .max = kMaxAxis});
     attributes.add("random", shuffles, {.doc = "Shuffles for each pass of training. Testing is always in order."});
-    attributes.add("file_mean", mean_files, {.doc = "Per output, a file with one item, of the full or the cropped size, to subtract."});
+    attributes.add("file_mean", mean_files,
+                   {.doc = "Per output, a file with one item, of the full or the cropped size, to subtract."});
     attributes.add("scale", scales, {.doc = "Per output, a factor that follows."});
     attributes.add("mean", means, {.doc = "Per output, a number to subtract last."});
-    attributes.add("size_crop", crop, {.doc = "Crops the outputs that have the first one's spatial size: at random in training, centrally in testing.", .min = 1, .max = WindowSettings::kLargest});
-    attributes.add("crop_padding", crop_padding, {.doc = "Zeros around each item that a random crop may reach into.", .min = 0, .max = WindowSettings::kLargest});
+    attributes.add(
+        "size_crop", crop,
+        {.doc =
+             "Crops the outputs that have the first one's spatial size: at random in training, centrally in testing.",
+         .min = 1,
+         .max = WindowSettings::kLargest});
+    attributes.add("crop_padding", crop_padding,
+                   {.doc = "Zeros around each item that a random crop may reach into.",
+                    .min = 0,
+                    .max = WindowSettings::kLargest});
     attributes.add("mirror", mirrors, {.doc = "In training, flips half of those items along the second spatial axis."});
     attributes.add("stream", streams, {.doc = "Reads batches from the host even if the data would fit on the GPU."});
   }
@@ -5589,8 +5738,8 @@ struct DataLayer : Layer {
     source = &graph.sources.emplace_back(Source{entry, first.items(), batch_size});
     if (!graph.trains()) source->real_items = graph.add_value(Format::array<Index>(1));
     if (graph.trains() && !shuffles && !wraps && first.items() > batch_size && first.items() % batch_size != 0) {
-      graph.model.notice_once(text(entry->place(), ": warning: without shuffling, the last ", first.items() % batch_size,
-                                   " items are left over and never trained on"));
+      graph.model.notice_once(text(entry->place(), ": warning: without shuffling, the last ",
+                                   first.items() % batch_size, " items are left over and never trained on"));
     }
     gathers.resize(out.size());
     mean_values.resize(out.size());
@@ -5605,14 +5754,16 @@ struct DataLayer : Layer {
   void open_columns(Model& model) {
     const Options& options = model.options;
     const Names& names = entry->out;
-    const auto shaped = std::find_if(names.begin(), names.end(), [&](const std::string& name) { return options.shapes.contains(name); });
+    const auto shaped = std::find_if(names.begin(), names.end(),
+                                     [&](const std::string& name) { return options.shapes.contains(name); });
     columns.resize(out.size());
     for (std::size_t i = 0; i < out.size(); ++i) {
       if (!out[i]) continue;
       if (options.inputs.contains(names[i])) {
         columns[i] = {read_tensor(options.inputs.at(names[i])), options.inputs.at(names[i])};
       } else if (shaped != names.end()) {
-        columns[i] = made_up(options.shapes.at(*shaped), options.shapes.contains(names[i]) ? options.shapes.at(names[i]) : Shape{});
+        columns[i] = made_up(options.shapes.at(*shaped),
+                             options.shapes.contains(names[i]) ? options.shapes.at(names[i]) : Shape{});
       } else {
         columns[i] = open(model, i);
       }
@@ -5620,7 +5771,8 @@ struct DataLayer : Layer {
       if (shape.empty() || shape.count() == 0) fail(quote(columns[i].file), " holds no items: its shape is ", shape);
       shape = shape.extended_to(greater(2, shape.item_size() == 1 ? leading().items.shape.rank() : 0));
       if (shape.items() == leading().items.shape.items()) continue;
-      fail(quote(columns[i].file), " has ", shape.items(), " items, but ", quote(leading().file), " has ", leading().items.shape.items());
+      fail(quote(columns[i].file), " has ", shape.items(), " items, but ", quote(leading().file), " has ",
+           leading().items.shape.items());
     }
   }
 
@@ -5641,7 +5793,8 @@ struct DataLayer : Layer {
     const bool is_image = spatial == leading().items.shape.spatial() && (i == 0 || spatial.count() > 1);
     if (is_image && !crop.empty()) shape = {batch_size, shape.channels(), cropped(spatial)};
     gather = {items.element, items.shape.item_size(), shape.item_size()};
-    gather.reshapes = is_image && !spatial.empty() && (shape.spatial() != spatial || (graph.trains() && (mirrors || crop_padding != Shape{0})));
+    gather.reshapes = is_image && !spatial.empty() &&
+                      (shape.spatial() != spatial || (graph.trains() && (mirrors || crop_padding != Shape{0})));
     if (gather.reshapes) set_up_crop(gather, spatial, shape.spatial());
     if (i < scales.size()) gather.scale = scales[i];
     if (i < means.size()) gather.mean = means[i];
@@ -5662,7 +5815,8 @@ struct DataLayer : Layer {
 
   void set_up_crop(Gather& gather, const Shape& stored, const Shape& wanted) {
     const int rank = stored.rank();
-    if (crop_padding.rank() != 1 && crop_padding.rank() != rank) fail("\"crop_padding\" is ", crop_padding, ", for ", rank, " spatial axes");
+    if (crop_padding.rank() != 1 && crop_padding.rank() != rank)
+      fail("\"crop_padding\" is ", crop_padding, ", for ", rank, " spatial axes");
     gather.stored = Extent(stored);
     gather.cropped = Extent(wanted);
     gather.flip_axis = kAxes - rank + lesser(1, rank - 1);
@@ -5677,7 +5831,8 @@ struct DataLayer : Layer {
     const Index count = mean.items.shape.count();
     gathers[i].mean_is_cropped = count == gathers[i].size;
     if (count != gathers[i].size && count != gathers[i].stored_size) {
-      fail("the mean ", quote(mean.file), " is ", mean.items.shape, ", but an item of ", quote(columns[i].file), " is ", columns[i].items.shape.from(1));
+      fail("the mean ", quote(mean.file), " is ", mean.items.shape, ", but an item of ", quote(columns[i].file), " is ",
+           columns[i].items.shape.from(1));
     }
     mean_values[i] = graph.lasting(Format::dense({count}, kCompute));
     mean_values[i]->initialise = [mean](const Device& device, Value& self) { upload(device, mean.items, self); };
@@ -5705,15 +5860,20 @@ struct DataLayer : Layer {
       if (columns[i].random) {
         stores[i] = graph.table<std::uint8_t>(items.bytes(), [&items] { return random_bytes(items); });
         stores[i]->name = "data/random";
-        if (items.shape.item_size() == 1 || i > 0) gathers[i].scale = 1, gathers[i].mean = 0, stores[i]->initialise = nullptr;
+        if (items.shape.item_size() == 1 || i > 0)
+          gathers[i].scale = 1, gathers[i].mean = 0, stores[i]->initialise = nullptr;
       } else if (streaming) {
         stores[i] = graph.lasting(Format::dense(items.shape.with(0, DataStream::kDepth * batch_size), items.element));
       } else if (model.device.is_gpu()) {
         stores[i] = model.shared(key_of(columns[i]), Format::dense(items.shape, items.element));
-        stores[i]->initialise = [items](const Device& device, Value& self) { device.copy(self.start, items.data, items.bytes()); };
+        stores[i]->initialise = [items](const Device& device, Value& self) {
+          device.copy(self.start, items.data, items.bytes());
+        };
       }
     }
-    if (streaming) graph.feeds.push_back(std::make_unique<DataStream>(model.device, stores, batch_size, std::bind_front(&DataLayer::stream_item, this)));
+    if (streaming)
+      graph.feeds.push_back(std::make_unique<DataStream>(model.device, stores, batch_size,
+                                                         std::bind_front(&DataLayer::stream_item, this)));
   }
 
   static std::vector<std::uint8_t> random_bytes(const Record& items) {
@@ -5727,12 +5887,14 @@ struct DataLayer : Layer {
     if (item == Pick::kZeros) return;
     for (std::size_t i = 0; i < targets.size(); ++i) {
       const Record& items = columns[i].items;
-      if (targets[i] && items.data) std::memcpy(std::exchange(targets[i], nullptr), items.data + item * items.item_bytes(), items.item_bytes());
+      if (targets[i] && items.data)
+        std::memcpy(std::exchange(targets[i], nullptr), items.data + item * items.item_bytes(), items.item_bytes());
     }
     read(item, order.random.fork(order.trains ? batch * batch_size + slot : item), targets);
   }
 
-  static MARVIN_HOST_DEVICE void choose(Index slot, const DataOrder& order, bool streaming, const Index* batch, Pick* picks, Index* real_items) {
+  static MARVIN_HOST_DEVICE void choose(Index slot, const DataOrder& order, bool streaming, const Index* batch,
+                                        Pick* picks, Index* real_items) {
     Pick pick = order.pick(*batch, slot);
     if (streaming && pick.item != Pick::kZeros) pick.item = *batch % DataStream::kDepth * order.batch_size + slot;
     picks[slot] = pick;
@@ -5745,9 +5907,13 @@ struct DataLayer : Layer {
     for (std::size_t i = 0; i < out.size(); ++i) {
       if (!out[i] || out[i]->consumers.empty()) continue;
       Gather gather = gathers[i];
-      gather.will_narrow = std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(), [](const Layer* layer) { return layer->narrows_input(); });
-      steps.each<Gather::run>({batch_size, gather.columns()}, gather, picks, stores[i], stores[i] ? nullptr : columns[i].items.data, mean_values[i], out[i],
-                              text(quote(columns[i].file), " gives the value {}, which is not finite or is too large for this build's precision"));
+      gather.will_narrow = std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(),
+                                       [](const Layer* layer) { return layer->narrows_input(); });
+      steps.each<Gather::run>(
+          {batch_size, gather.columns()}, gather, picks, stores[i], stores[i] ? nullptr : columns[i].items.data,
+          mean_values[i], out[i],
+          text(quote(columns[i].file),
+               " gives the value {}, which is not finite or is too large for this build's precision"));
     }
   }
 };
@@ -5764,7 +5930,9 @@ struct MemoryData : DataLayer {
   std::string label_file;
 
   void describe(Attributes& attributes) override {
-    attributes.add("file_data", files, {.doc = "A .tensor or .npy file for each output.", .required = R"(["images.tensor", "labels.tensor"])"});
+    attributes.add(
+        "file_data", files,
+        {.doc = "A .tensor or .npy file for each output.", .required = R"(["images.tensor", "labels.tensor"])"});
     attributes.add("file_label", label_file, {.doc = "One more file, for the last output."});
     DataLayer::describe(attributes);
   }
@@ -5777,9 +5945,13 @@ struct MemoryData : DataLayer {
 };
 
 inline const Register<MemoryData> kMemoryData{
-    "MemoryData", {.doc = "Serves batches from files of any element type, as (x - file_mean) * scale - mean. "
-                          "A pass of training serves as many whole batches as there are.",
-                   .min_inputs = 0, .max_inputs = 0, .outputs = LayerType::Outputs::Many, .phase = Training}};
+    "MemoryData",
+    {.doc = "Serves batches from files of any element type, as (x - file_mean) * scale - mean. "
+            "A pass of training serves as many whole batches as there are.",
+     .min_inputs = 0,
+     .max_inputs = 0,
+     .outputs = LayerType::Outputs::Many,
+     .phase = Training}};
 
 }  // namespace marvin
 
@@ -5796,7 +5968,8 @@ struct InnerProduct : Linear {
     // The weights take the order of the packed input, unless that would be mostly padding.
     const bool flatten = input.channels() <= kLanes / 2 && input.positions() > 1;
     in[kData] = graph.in_layout(in[kData], flatten ? Layout::Dense : Layout::Packed, *this);
-    if (flatten) in[kData] = graph.derive(*this, {in[kData]}, Convert(Format::packed({input.items(), input.item_size()})));
+    if (flatten)
+      in[kData] = graph.derive(*this, {in[kData]}, Convert(Format::packed({input.items(), input.item_size()})));
 
     out[0]->set(Format::packed(Shape{input.items(), num_output}.extended_to(input.rank())));
     for (std::size_t axis = 0; axis < out[0]->field.size(); ++axis) {
@@ -5805,7 +5978,8 @@ struct InnerProduct : Linear {
     }
     geometry = {input.items(), in[kData]->stored_item_size(), out[0]->pitch};
     const Shape& item = in[kData]->shape;
-    declare(graph, filters({num_output, item.channels(), item.positions()}), {num_output, input.item_size()}, {num_output});
+    declare(graph, filters({num_output, item.channels(), item.positions()}), {num_output, input.item_size()},
+            {num_output});
   }
 };
 
@@ -5844,7 +6018,9 @@ struct Channels {
   }
 
   MARVIN_HOST_DEVICE ComputeT read(const In& tensor, Index channel) const { return tensor(item, channel, position); }
-  MARVIN_HOST_DEVICE void put(const Out& tensor, Index channel, ComputeT value) const { tensor.put(item, channel, position, value); }
+  MARVIN_HOST_DEVICE void put(const Out& tensor, Index channel, ComputeT value) const {
+    tensor.put(item, channel, position, value);
+  }
 
   // A packed tensor has the padded channel count as its position's stride; a dense one has 1.
   MARVIN_HOST_DEVICE void clear_padding(const Out& tensor) const {
@@ -5902,8 +6078,9 @@ struct Softmax : Layer {
 };
 
 inline const Register<Softmax> kSoftmax{
-    "Softmax", {.doc = "Turns the channels of each item and position into probabilities. Followed by a multinomial Loss, "
-                       "the two are computed as one stable step."}};
+    "Softmax",
+    {.doc = "Turns the channels of each item and position into probabilities. Followed by a multinomial Loss, "
+            "the two are computed as one stable step."}};
 
 }  // namespace marvin
 
@@ -5928,7 +6105,8 @@ struct Scoring {
   Index batch_size;
   Index period;  // The tally starts again every so many batches; with 0, only when the host clears it.
 
-  static MARVIN_HOST_DEVICE Sums of_row(Index row, const Scoring& self, const RowScore* scores, const Index* real_items) {
+  static MARVIN_HOST_DEVICE Sums of_row(Index row, const Scoring& self, const RowScore* scores,
+                                        const Index* real_items) {
     if (real_items && row >= real_rows(self.items, *real_items, self.batch_size) * self.rows_per_item) return {};
     const RowScore score = scores[row];
     return {{score.loss, score.count, score.correct, score.scored}};
@@ -5974,8 +6152,9 @@ struct ClassLoss {
   bool weights_repeat = false;  // The third input has one item.
   ComputeT factor = 1;
 
-  static MARVIN_HOST_DEVICE void row(Team team, const ClassLoss& self, In x, In labels, In weights, const ComputeT* class_weights,
-                                     const ComputeT* loss_scale, Out dx, RowScore* scores, Fault bad_label) {
+  static MARVIN_HOST_DEVICE void row(Team team, const ClassLoss& self, In x, In labels, In weights,
+                                     const ComputeT* class_weights, const ComputeT* loss_scale, Out dx,
+                                     RowScore* scores, Fault bad_label) {
     const Channels channels(team, self.rows);
     const ComputeT given = labels[team.row];
     const bool in_range = given >= 0 && given < static_cast<ComputeT>(channels.count) && given == std::floor(given);
@@ -5983,7 +6162,9 @@ struct ClassLoss {
     if (!in_range && !ignored) bad_label.report(given);
     const Index label = in_range ? static_cast<Index>(given) : 0;
     ComputeT weight = ignored ? 0 : class_weights ? class_weights[label] : 1;
-    if (weights) weight *= weights[((self.weights_repeat ? 0 : channels.item) * channels.count + label) * self.rows.positions + channels.position];
+    if (weights)
+      weight *= weights[((self.weights_repeat ? 0 : channels.item) * channels.count + label) * self.rows.positions +
+                        channels.position];
 
     const Normaliser normaliser(channels, x);
     const ComputeT of_label = channels.read(x, label);
@@ -5992,11 +6173,15 @@ struct ClassLoss {
     int rivals = 0;
     MARVIN_EACH_CHANNEL(c, channels) {
       const ComputeT value = channels.read(x, c);
-      const ComputeT target = (c == label ? 1 - self.smoothing : 0) + self.smoothing / static_cast<ComputeT>(channels.count);
+      const ComputeT target =
+          (c == label ? 1 - self.smoothing : 0) + self.smoothing / static_cast<ComputeT>(channels.count);
       rivals += c != label && !(value < of_label);  // A tie or a NaN is no win.
-      if (target > 0) loss -= target * (self.from_logits ? normaliser.log_probability(value) : std::log(greater(value, +kTiny)));
+      if (target > 0)
+        loss -= target * (self.from_logits ? normaliser.log_probability(value) : std::log(greater(value, +kTiny)));
       if (!dx) continue;
-      const ComputeT slope = self.from_logits ? normaliser.probability(value) - target : value > kTiny ? -target / value : 0;
+      const ComputeT slope = self.from_logits ? normaliser.probability(value) - target
+                             : value > kTiny  ? -target / value
+                                              : 0;
       channels.put(dx, c, factor * slope);
     }
     if (dx) channels.clear_padding(dx);
@@ -6038,7 +6223,8 @@ struct PointwiseLoss {
     const Channels channels(team, self.rows);
     ComputeT loss = 0;
     MARVIN_EACH_CHANNEL(c, channels) {
-      const Term term = self.term(channels.read(x, c), channels.read(target, c), weights ? channels.read(weights, c) : 1);
+      const Term term =
+          self.term(channels.read(x, c), channels.read(target, c), weights ? channels.read(weights, c) : 1);
       loss += term.loss;
       if (dx) channels.put(dx, c, scaled(self.factor, loss_scale) * term.slope);
     }
@@ -6065,7 +6251,8 @@ struct Loss : Layer {
   Value* tally = nullptr;
 
   void describe(Attributes& attributes) override {
-    attributes.choose("mode", mode, {"MultinomialLogistic_StableSoftmax", "MultinomialLogistic", "SmoothL1", "EuclideanSSE"},
+    attributes.choose("mode", mode,
+                      {"MultinomialLogistic_StableSoftmax", "MultinomialLogistic", "SmoothL1", "EuclideanSSE"},
                       {.doc = "The kind of loss.", .required = "\"EuclideanSSE\""});
     attributes.add("loss_weight", loss_weight, {.doc = "Multiplies the gradient, but not the reported loss."});
     attributes.add("loss_weights", class_weights, {.doc = "Multinomial: a weight for each class."});
@@ -6085,11 +6272,13 @@ struct Loss : Layer {
   void connect_classes() {
     const Shape& shape = in[0]->shape;
     if (in[1]->shape.count() != shape.items() * shape.positions() || in[1]->shape.items() != shape.items()) {
-      fail("the labels ", quote(in[1]->name), " are ", in[1]->shape, "; the prediction ", shape, " needs one class number for each item and position");
+      fail("the labels ", quote(in[1]->name), " are ", in[1]->shape, "; the prediction ", shape,
+           " needs one class number for each item and position");
     }
     classes.weights_repeat = in[2] && in[2]->shape.count() != shape.count();
     if (classes.weights_repeat && in[2]->shape.count() != shape.item_size()) {
-      fail("the weights ", quote(in[2]->name), " are ", in[2]->shape, "; they must match the prediction ", shape, " or one item of it");
+      fail("the weights ", quote(in[2]->name), " are ", in[2]->shape, "; they must match the prediction ", shape,
+           " or one item of it");
     }
     if (!class_weights.empty() && std::ssize(class_weights) != shape.channels()) {
       fail("\"loss_weights\" has ", class_weights.size(), " values for ", shape.channels(), " classes");
@@ -6122,12 +6311,13 @@ struct Loss : Layer {
     if (has_classes()) {
       classes.rows = ChannelRows(shape);
       classes.factor = per(grid.rows);
-      steps.teams<ClassLoss::row>(grid, classes, in[0], in[1], in[2], class_weights.empty() ? nullptr : steps.graph.table(class_weights),
-                                  scale, dx, scores,
-                                  text("label {} in ", quote(in[1]->name), " is not a whole number in 0..", shape.channels() - 1));
+      steps.teams<ClassLoss::row>(
+          grid, classes, in[0], in[1], in[2], class_weights.empty() ? nullptr : steps.graph.table(class_weights), scale,
+          dx, scores, text("label {} in ", quote(in[1]->name), " is not a whole number in 0..", shape.channels() - 1));
     } else {
       const auto kind = mode == Mode::SmoothL1 ? PointwiseLoss::Kind::SmoothL1 : PointwiseLoss::Kind::Euclidean;
-      steps.teams<PointwiseLoss::row>(grid, PointwiseLoss{ChannelRows(shape), kind, per(shape.count())}, in[0], in[1], in[2], scale, dx, scores);
+      steps.teams<PointwiseLoss::row>(grid, PointwiseLoss{ChannelRows(shape), kind, per(shape.count())}, in[0], in[1],
+                                      in[2], scale, dx, scores);
     }
     steps.begin(this, "tally");
     Scoring::add_to(tally, steps, scores, *in[0]);
@@ -6135,8 +6325,11 @@ struct Loss : Layer {
 };
 
 inline const Register<Loss> kLoss{
-    "Loss", {.doc = "Takes a prediction, its labels or targets, and optional weights. Every loss is a mean over the batch.",
-             .min_inputs = 2, .max_inputs = 3, .outputs = LayerType::Outputs::None}};
+    "Loss",
+    {.doc = "Takes a prediction, its labels or targets, and optional weights. Every loss is a mean over the batch.",
+     .min_inputs = 2,
+     .max_inputs = 3,
+     .outputs = LayerType::Outputs::None}};
 
 }  // namespace marvin
 
@@ -6175,7 +6368,7 @@ struct Box {
   }
 };
 
-#define MARVIN_EACH_POINT(point, box, item)                                              \
+#define MARVIN_EACH_POINT(point, box, item)                                                \
   for (Point point{item, {(box).first[0]}}; (point).at[0] < (box).end[0]; ++(point).at[0]) \
     for ((point).at[1] = (box).first[1]; (point).at[1] < (box).end[1]; ++(point).at[1])    \
       for ((point).at[2] = (box).first[2]; (point).at[2] < (box).end[2]; ++(point).at[2])
@@ -6198,10 +6391,15 @@ struct Pooling : Layer {
                       {.doc = "The averages differ in whether padding counts."});
     attributes.add("global", global, {.doc = "One window over the whole input.", .alias = "global_pooling"});
     attributes.add("window", settings.size,
-                   {.doc = "The size per spatial axis, unless global.", .min = 1, .max = kMax, .required = global ? nullptr : "[2, 2]"});
-    attributes.add("stride", settings.stride, {.doc = "The step between windows; the window by default.", .min = 1, .max = kMax});
+                   {.doc = "The size per spatial axis, unless global.",
+                    .min = 1,
+                    .max = kMax,
+                    .required = global ? nullptr : "[2, 2]"});
+    attributes.add("stride", settings.stride,
+                   {.doc = "The step between windows; the window by default.", .min = 1, .max = kMax});
     attributes.add("padding", settings.padding, {.doc = "Cells on both sides of each axis.", .min = 0, .max = kMax});
-    attributes.choose("rounding", rounding, {"ceil", "floor"}, {.doc = "Of the output size. PyTorch's default is floor."});
+    attributes.choose("rounding", rounding, {"ceil", "floor"},
+                      {.doc = "Of the output size. PyTorch's default is floor."});
   }
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
@@ -6238,7 +6436,8 @@ struct Pooling : Layer {
       const Pack values = x[window.input.row(in) * packs + cell.column];
       const int tap = tap_number(window, out, in);
       MARVIN_EACH_LANE(lane) {
-        if (first || values[lane] > best[lane] || values[lane] != values[lane]) best[lane] = values[lane], taps[lane] = tap;
+        if (first || values[lane] > best[lane] || values[lane] != values[lane])
+          best[lane] = values[lane], taps[lane] = tap;
       }
       first = false;
     }
@@ -6272,7 +6471,8 @@ struct Pooling : Layer {
     for (int axis = 0; axis < kAxes; ++axis) {
       const int border = mode == Mode::AverageInclude ? window.padding[axis] : 0;
       const int start = window.start(out, axis);
-      cells *= greater(0, lesser(start + window.taps.size[axis], window.input.size[axis] + border) - greater(start, -border));
+      cells *= greater(
+          0, lesser(start + window.taps.size[axis], window.input.size[axis] + border) - greater(start, -border));
     }
     return 1 / static_cast<ComputeT>(greater(cells, 1));
   }
@@ -6285,7 +6485,8 @@ struct Pooling : Layer {
     y.put(cell, sum * share_of_one_cell(window, out, mode));
   }
 
-  static MARVIN_HOST_DEVICE void spread(Cell cell, const Window& window, Index packs, Mode mode, PackIn dy, PackOut dx) {
+  static MARVIN_HOST_DEVICE void spread(Cell cell, const Window& window, Index packs, Mode mode, PackIn dy,
+                                        PackOut dx) {
     const Point in = window.input.point(cell.row);
     const Box box = Box::covering(window, in);
     Pack sum{};
@@ -6322,7 +6523,8 @@ struct Pooling : Layer {
 };
 
 inline const Register<Pooling> kPooling{
-    "Pooling", {.doc = "The maximum or mean of each window, over 1, 2 or 3 spatial axes. A window with no real cell gives 0."}};
+    "Pooling",
+    {.doc = "The maximum or mean of each window, over 1, 2 or 3 spatial axes. A window with no real cell gives 0."}};
 
 }  // namespace marvin
 
@@ -6367,10 +6569,13 @@ class Terminal : public Console {
     drawn_ = now;
     constexpr Index kWidth = 20;
     const Index filled = kWidth * done / greater<Index>(total, 1);
-    bar_ = text(task, " [", std::string(filled, '#'), std::string(kWidth - filled, '.'), "] ", 100 * done / greater<Index>(total, 1), '%');
+    bar_ = text(task, " [", std::string(filled, '#'), std::string(kWidth - filled, '.'), "] ",
+                100 * done / greater<Index>(total, 1), '%');
     if (done > done_at_start_) {
-      const double speed = static_cast<double>(done - done_at_start_) / std::chrono::duration<double>(now - started_).count();
-      bar_ += text("  ", fixed_text(speed, 0), " items/s  ", detail, detail.empty() ? "" : "  ", clock_text(static_cast<double>(total - done) / speed), " left");
+      const double speed =
+          static_cast<double>(done - done_at_start_) / std::chrono::duration<double>(now - started_).count();
+      bar_ += text("  ", fixed_text(speed, 0), " items/s  ", detail, detail.empty() ? "" : "  ",
+                   clock_text(static_cast<double>(total - done) / speed), " left");
     }
     draw_bar();
     if (done == total) erase_bar(), bar_.clear();
@@ -6488,11 +6693,14 @@ inline const std::vector<Flag>& all_flags() {
          shape.check_limits();
          if (shape.empty() || shape.count() == 0) throw UsageError("--shape " + printable(value) + " is empty");
        }},
-      {"--seed", "N", "fix every random draw", [](Arguments& a, const std::string& value) { a.options.seed = whole_number(value, "--seed"); }},
-      {"--no-fuse", nullptr, "run each layer as written, with no rewrites", [](Arguments& a, const std::string&) { a.options.fuse = false; }},
+      {"--seed", "N", "fix every random draw",
+       [](Arguments& a, const std::string& value) { a.options.seed = whole_number(value, "--seed"); }},
+      {"--no-fuse", nullptr, "run each layer as written, with no rewrites",
+       [](Arguments& a, const std::string&) { a.options.fuse = false; }},
       {"--deterministic", nullptr, "use only GPU plans that repeat bit for bit, chosen without timing",
        [](Arguments& a, const std::string&) { a.options.deterministic = true; }},
-      {"--tf32", nullptr, "in a float build, let tensor cores round the inputs of products", [](Arguments& a, const std::string&) { a.options.tf32 = true; }},
+      {"--tf32", nullptr, "in a float build, let tensor cores round the inputs of products",
+       [](Arguments& a, const std::string&) { a.options.tf32 = true; }},
       {"--phase", "train|test", "what to time (default: train)",
        [](Arguments& a, const std::string& value) {
          if (value != "train" && value != "test") throw UsageError("--phase is train or test, not " + quote(value));
@@ -6513,9 +6721,11 @@ inline void parse(const Names& words, const Names& allowed, Arguments& arguments
     const std::size_t equals = word->find('=');
     const std::string name = word->substr(0, equals);
     if (!contains(allowed, name)) throw UsageError("unknown option " + quote(name) + nearest_hint(name, allowed));
-    const Flag& flag = *std::find_if(all_flags().begin(), all_flags().end(), [&](const Flag& f) { return f.name == name; });
+    const Flag& flag =
+        *std::find_if(all_flags().begin(), all_flags().end(), [&](const Flag& f) { return f.name == name; });
     if (!flag.value && equals != std::string::npos) throw UsageError(name + " takes no value");
-    if (flag.value && equals == std::string::npos && word + 1 == words.end()) throw UsageError(text(name, " needs ", flag.value));
+    if (flag.value && equals == std::string::npos && word + 1 == words.end())
+      throw UsageError(text(name, " needs ", flag.value));
     const std::string value = !flag.value ? "" : equals != std::string::npos ? word->substr(equals + 1) : *++word;
     if (flag.apply) flag.apply(arguments, value);
     arguments.flags.push_back(name);
@@ -6540,7 +6750,8 @@ inline std::string attribute_table(const std::vector<Attributes::Entry>& entries
   if (entries.empty()) return "";
   std::string table = "\n| Key | Value | Default | Meaning |\n|---|---|---|---|\n";
   for (const auto& [key, kind, default_value, rule, choices] : entries) {
-    table += text("| `", key, rule.alias ? text("` or `", rule.alias) : "", "` | ", choices.empty() ? kind : '`' + join(choices, "`, `") + '`', " | ",
+    table += text("| `", key, rule.alias ? text("` or `", rule.alias) : "", "` | ",
+                  choices.empty() ? kind : '`' + join(choices, "`, `") + '`', " | ",
                   rule.required ? "required" : '`' + default_value + '`', " | ", rule.doc, " |\n");
   }
   return table;
@@ -6548,12 +6759,15 @@ inline std::string attribute_table(const std::vector<Attributes::Entry>& entries
 
 inline std::string reference_page() {
   std::string page = text(
-      "# Layers and settings\n\n`marvin layers` prints this page from the code. [net-files.md](net-files.md) gives the syntax and the "
+      "# Layers and settings\n\n`marvin layers` prints this page from the code. [net-files.md](net-files.md) gives the "
+      "syntax and the "
       "rules that all layers share.\n\n## The train block\n",
       attribute_table(entries_of(TrainSettings())), "\n## The test block\n", attribute_table(entries_of(RunSettings())),
       "\n## Every layer\n", attribute_table(entries_of(LayerEntry())));
   for (const auto& [name, type] : layer_types()) {
-    const char* phase = type.phase == Training ? " Its default phase is Training." : type.phase == Testing ? " Its default phase is Testing." : "";
+    const char* phase = type.phase == Training  ? " Its default phase is Training."
+                        : type.phase == Testing ? " Its default phase is Testing."
+                                                : "";
     page += text("\n## ", name, "\n\n", type.doc, phase, '\n', attribute_table(entries_of(*type.make())));
   }
   return page;
@@ -6567,11 +6781,14 @@ inline std::string registry_json() {
     for (auto [key, kind, default_value, rule, choices] : entries_of(*type.make())) {
       for (std::string& choice : choices) choice = json_string(choice);
       attributes.push_back(text(R"({"key": )", json_string(key), R"(, "kind": )", json_string(kind), R"(, "default": )",
-                                rule.required ? "null" : default_value, R"(, "required": )", rule.required ? "true" : "false", R"(, "example": )",
-                                rule.required ? rule.required : "null", R"(, "choices": [)", join(choices), R"(], "doc": )", json_string(rule.doc), '}'));
+                                rule.required ? "null" : default_value, R"(, "required": )",
+                                rule.required ? "true" : "false", R"(, "example": )",
+                                rule.required ? rule.required : "null", R"(, "choices": [)", join(choices),
+                                R"(], "doc": )", json_string(rule.doc), '}'));
     }
-    types.push_back(text(R"({"type": )", json_string(name), R"(, "doc": )", json_string(type.doc), R"(, "inputs": [)", type.min_inputs, ", ",
-                         type.max_inputs, R"(], "outputs": ")", kOutputs[static_cast<int>(type.outputs)], "\", \"attributes\": [\n  ",
+    types.push_back(text(R"({"type": )", json_string(name), R"(, "doc": )", json_string(type.doc), R"(, "inputs": [)",
+                         type.min_inputs, ", ", type.max_inputs, R"(], "outputs": ")",
+                         kOutputs[static_cast<int>(type.outputs)], "\", \"attributes\": [\n  ",
                          join(attributes, ",\n  "), "]}"));
   }
   return '[' + join(types, ",\n") + "]\n";
@@ -6664,7 +6881,8 @@ inline void load_weights(Model& model, const std::string& path) {
     std::array<Shape, 2> shapes{record->shape, parameter.file_shape};
     for (Shape& shape : shapes) std::erase(shape, 1);
     if (shapes[0] == shapes[1]) continue;
-    model.notice_once(text(quote(path), ": warning: ", quote(record->name), " is ", record->shape, "; loaded in order as ", parameter.file_shape));
+    model.notice_once(text(quote(path), ": warning: ", quote(record->name), " is ", record->shape,
+                           "; loaded in order as ", parameter.file_shape));
   }
   if (matches.empty() && !model.parameters.empty() && !model.partial) {
     fail(quote(path), ": none of its ", records.size(), " tensors matches the net. ",
@@ -6682,7 +6900,8 @@ inline std::string missing_weights(const Model& model) {
   constexpr std::size_t kShown = 8;
   Names missing;
   for (const auto& [key, parameter] : model.parameters) {
-    if (!parameter.loaded && !parameter.statistic) missing.push_back(text(quote(parameter.name), ' ', parameter.file_shape));
+    if (!parameter.loaded && !parameter.statistic)
+      missing.push_back(text(quote(parameter.name), ' ', parameter.file_shape));
   }
   const std::string more = missing.size() > kShown ? text(" and ", missing.size() - kShown, " more") : "";
   missing.resize(lesser(missing.size(), kShown));
@@ -6751,7 +6970,8 @@ class GraphBuilder {
   }
 
   bool has_losses() const {
-    return std::any_of(uses_.begin(), uses_.end(), [&](const Use& use) { return use.out.empty() && !skipped_.contains(use.entry); });
+    return std::any_of(uses_.begin(), uses_.end(),
+                       [&](const Use& use) { return use.out.empty() && !skipped_.contains(use.entry); });
   }
 
   std::unique_ptr<Graph> build() {
@@ -6795,7 +7015,8 @@ class GraphBuilder {
     }
     const auto require = [&](const std::string& name, const Names& known, const char* kind) {
       if (contains(known, name)) return;
-      fail(printable(model_.file.path()), " has no ", kind, quote(name), " in the ", phase, " phase", nearest_hint(name, known));
+      fail(printable(model_.file.path()), " has no ", kind, quote(name), " in the ", phase, " phase",
+           nearest_hint(name, known));
     };
     for (const std::string& name : goal_.kept) require(name, all, "response ");
     for (const auto& [name, file] : model_.options.inputs) require(name, from_data, "data response ");
@@ -6832,8 +7053,9 @@ class GraphBuilder {
       for (const std::string& name : use->out) {
         if (wanted.erase(name) == 0) use->unread.push_back(name);
       }
-      use->needed = use->out.empty() ? goal_.losses && !skipped_.contains(use->entry)
-                                     : use->unread.size() < use->out.size() || (goal_.every_layer && !use->entry->is_data());
+      use->needed = use->out.empty()
+                        ? goal_.losses && !skipped_.contains(use->entry)
+                        : use->unread.size() < use->out.size() || (goal_.every_layer && !use->entry->is_data());
       if (use->needed) wanted.insert(use->in.begin(), use->in.end());
     }
   }
@@ -6858,8 +7080,8 @@ class GraphBuilder {
   [[noreturn]] void refuse_input(const Graph& graph, const std::string& name) const {
     Names known;
     for (const auto& [other, value] : graph.responses) known.push_back(other);
-    fail("no earlier layer of the ", goal_.data_phase == Training ? "Training" : "Testing", " phase produces its input ",
-         quote(name), nearest_hint(name, known));
+    fail("no earlier layer of the ", goal_.data_phase == Training ? "Training" : "Testing",
+         " phase produces its input ", quote(name), nearest_hint(name, known));
   }
 
   void keep(Graph& graph, const std::string& name) const {
@@ -6996,7 +7218,8 @@ class Hazards {
       const auto [first, end] = ranges_of(*value);
       for (auto range = first; range != end; ++range) {
         const Users& users = range->second;
-        users.readers.empty() ? void(after.insert(users.writer)) : after.insert(users.readers.begin(), users.readers.end());
+        users.readers.empty() ? void(after.insert(users.writer))
+                              : after.insert(users.readers.begin(), users.readers.end());
       }
       first->second = {self};
       ranges_.erase(std::next(first), end);
@@ -7039,7 +7262,8 @@ namespace marvin {
 
 // The readers of a layer's output read its input instead, and the next tidy() drops the layer.
 inline void bypass(Layer& layer, Value* input) {
-  for (Layer* consumer : layer.out[0]->consumers) std::replace(consumer->in.begin(), consumer->in.end(), layer.out[0], input);
+  for (Layer* consumer : layer.out[0]->consumers)
+    std::replace(consumer->in.begin(), consumer->in.end(), layer.out[0], input);
   std::erase(input->consumers, &layer);
   input->consumers.insert(input->consumers.end(), layer.out[0]->consumers.begin(), layer.out[0]->consumers.end());
   layer.out[0]->consumers.clear();
@@ -7071,7 +7295,8 @@ inline void narrow_data(Graph& graph) {
   graph.rewrite_each<DataLayer>([](DataLayer& data) {
     for (Value* output : data.out) {
       const auto narrows = [](const Layer* consumer) { return consumer->narrows_input(); };
-      if (output && std::all_of(output->consumers.begin(), output->consumers.end(), narrows)) output->element = kStorage;
+      if (output && std::all_of(output->consumers.begin(), output->consumers.end(), narrows))
+        output->element = kStorage;
     }
   });
 }
@@ -7103,7 +7328,8 @@ struct Unfold : Layer {
     out[0]->set(Format::packed({input.items(), input.channels() * window.taps.positions, window.output.shape()}));
   }
 
-  static MARVIN_HOST_DEVICE void gather(Cell cell, const Window& window, Index item_size, const Origin* origins, In x, PackOut y) {
+  static MARVIN_HOST_DEVICE void gather(Cell cell, const Window& window, Index item_size, const Origin* origins, In x,
+                                        PackOut y) {
     const Point out = window.output.point(cell.row);
     const Point start{0, {window.start(out, 0), window.start(out, 1), window.start(out, 2)}};
     const Index first = out.item * item_size + window.input.row(start);
@@ -7169,7 +7395,8 @@ inline void unfold_stems(Graph& graph) {
     const auto place = [=, outer = conv.geometry.window.taps](Index filter, Index channel, Index tap) {
       Point coarse = window.taps.point(tap);
       Point fine = coarse;
-      for (int axis = 0; axis < kAxes; ++axis) coarse.at[axis] /= static_cast<int>(cells[axis]), fine.at[axis] %= static_cast<int>(cells[axis]);
+      for (int axis = 0; axis < kAxes; ++axis)
+        coarse.at[axis] /= static_cast<int>(cells[axis]), fine.at[axis] %= static_cast<int>(cells[axis]);
       return filters.strides()(filter, gathered.taps.row(fine) * input.channels() + channel, outer.row(coarse));
     };
     conv.in[Linear::kWeight] = graph.derive(conv, {conv.in[Linear::kWeight]}, Rearrange(filters, place));
@@ -7224,26 +7451,34 @@ struct UpdateRule {
   MARVIN_HOST_DEVICE ComputeT penalty(ComputeT w) const { return l1 ? static_cast<ComputeT>((w > 0) - (w < 0)) : w; }
 
   // What to subtract from each weight. `correction` removes the start-up bias of Adam's moments.
-  MARVIN_HOST_DEVICE Pack step(const Pack& w, Pack g, ComputeT rate, ComputeT correction, ComputeT decay, Pack& first, Pack& second) const {
+  MARVIN_HOST_DEVICE Pack step(const Pack& w, Pack g, ComputeT rate, ComputeT correction, ComputeT decay, Pack& first,
+                               Pack& second) const {
     if (kind != Kind::AdamW) MARVIN_EACH_LANE(i) g[i] += decay * penalty(w[i]);
     Pack u;
     switch (kind) {
       case Kind::SGD: MARVIN_EACH_LANE(i) u[i] = first[i] = momentum * first[i] + rate * g[i]; break;
-      case Kind::NAG: MARVIN_EACH_LANE(i) u[i] = momentum * (first[i] = momentum * first[i] + rate * g[i]) + rate * g[i]; break;
-      case Kind::AdaGrad:
-        MARVIN_EACH_LANE(i) u[i] = first[i] = momentum * first[i] + rate * g[i] / (std::sqrt(second[i] += g[i] * g[i]) + delta);
+      case Kind::NAG:
+        MARVIN_EACH_LANE(i) u[i] = momentum * (first[i] = momentum * first[i] + rate * g[i]) + rate * g[i];
         break;
-      case Kind::RMSprop: MARVIN_EACH_LANE(i) u[i] = rate * g[i] / (std::sqrt(blend(first[i], second_momentum, g[i] * g[i])) + delta); break;
+      case Kind::AdaGrad:
+        MARVIN_EACH_LANE(i)
+        u[i] = first[i] = momentum * first[i] + rate * g[i] / (std::sqrt(second[i] += g[i] * g[i]) + delta);
+        break;
+      case Kind::RMSprop:
+        MARVIN_EACH_LANE(i) u[i] = rate * g[i] / (std::sqrt(blend(first[i], second_momentum, g[i] * g[i])) + delta);
+        break;
       case Kind::AdaDelta:
         MARVIN_EACH_LANE(i) {
-          const ComputeT scaled = g[i] * std::sqrt((second[i] + delta) / (blend(first[i], momentum, g[i] * g[i]) + delta));
+          const ComputeT scaled =
+              g[i] * std::sqrt((second[i] + delta) / (blend(first[i], momentum, g[i] * g[i]) + delta));
           blend(second[i], momentum, scaled * scaled);
           u[i] = rate * scaled;
         }
         break;
       default:
         MARVIN_EACH_LANE(i) {
-          u[i] = rate * correction * blend(first[i], momentum, g[i]) / (std::sqrt(blend(second[i], second_momentum, g[i] * g[i])) + delta);
+          u[i] = rate * correction * blend(first[i], momentum, g[i]) /
+                 (std::sqrt(blend(second[i], second_momentum, g[i] * g[i])) + delta);
           if (kind == Kind::AdamW) u[i] += rate * decay * penalty(w[i]);
         }
     }
@@ -7295,13 +7530,15 @@ class Update {
     void* gradient;
     int count;
     bool wide;
-    bool clears;           // The gradient is a sum that the next iteration starts again.
+    bool clears;  // The gradient is a sum that the next iteration starts again.
     ComputeT lr_mult;
     ComputeT decay;
     ComputeT share;  // Of a statistic: one over the batches that its "gradient" sums. Otherwise 0.
 
     MARVIN_HOST_DEVICE Pack gradients(Index pack) const {
-      return trimmed(wide ? load_pack(static_cast<const ComputeT*>(gradient), pack) : load_pack(static_cast<const StorageT*>(gradient), pack), pack, count);
+      return trimmed(wide ? load_pack(static_cast<const ComputeT*>(gradient), pack)
+                          : load_pack(static_cast<const StorageT*>(gradient), pack),
+                     pack, count);
     }
   };
 
@@ -7316,12 +7553,14 @@ class Update {
 
   static MARVIN_HOST_DEVICE void add(Index i, In part, ComputeT* total) { total[i] += part[i]; }
 
-  static MARVIN_HOST_DEVICE void plan(Index /*i*/, const Schedule& schedule, const Optimizer& optimizer, const Index* milestones,
-                                      Index milestone_count, const Progress* progress, Verdict* verdict) {
+  static MARVIN_HOST_DEVICE void plan(Index /*i*/, const Schedule& schedule, const Optimizer& optimizer,
+                                      const Index* milestones, Index milestone_count, const Progress* progress,
+                                      Verdict* verdict) {
     const auto t = static_cast<double>(progress->iteration + 1);
     verdict->rate = static_cast<ComputeT>(schedule.rate(progress->iteration, milestones, milestone_count));
-    verdict->correction = static_cast<ComputeT>(
-        optimizer.is_adam() ? std::sqrt(1 - std::pow(optimizer.momentum2, t)) / (1 - std::pow(optimizer.momentum, t)) : 1);
+    verdict->correction = static_cast<ComputeT>(optimizer.is_adam() ? std::sqrt(1 - std::pow(optimizer.momentum2, t)) /
+                                                                          (1 - std::pow(optimizer.momentum, t))
+                                                                    : 1);
   }
 
   // A statistic adds nothing to the norm, unless it is not finite.
@@ -7335,7 +7574,8 @@ class Update {
     return squares;
   }
 
-  static MARVIN_HOST_DEVICE void decide(const Summed<Squares>& sum, ComputeT clip, ComputeT* scale, Progress* progress, Verdict* verdict) {
+  static MARVIN_HOST_DEVICE void decide(const Summed<Squares>& sum, ComputeT clip, ComputeT* scale, Progress* progress,
+                                        Verdict* verdict) {
     constexpr Index kGoodStepsBeforeGrowth = 2000;
     constexpr ComputeT kLargestScale = 0x1p30;
     const ComputeT norm = std::sqrt(sum.total[0]) / *scale;
@@ -7346,7 +7586,8 @@ class Update {
     progress->skipped += !finite;
     progress->skipped_in_a_row = finite ? 0 : progress->skipped_in_a_row + 1;
     progress->good_in_a_row = finite ? (progress->good_in_a_row + 1) % kGoodStepsBeforeGrowth : 0;
-    if (kScalesLoss && progress->good_in_a_row == 0) *scale = finite ? lesser(*scale * 2, +kLargestScale) : greater(*scale / 2, 1 / kLargestScale);
+    if (kScalesLoss && progress->good_in_a_row == 0)
+      *scale = finite ? lesser(*scale * 2, +kLargestScale) : greater(*scale / 2, 1 / kLargestScale);
   }
 
   static MARVIN_HOST_DEVICE void apply(Cell cell, const UpdateRule& rule, const Chunk* chunks, const Verdict* decided) {
@@ -7361,7 +7602,9 @@ class Update {
     if (chunk.clears) store_pack(static_cast<ComputeT*>(chunk.gradient), pack, {});
     if (!verdict.applies) return;
     w += (chunk.share > 0 ? UpdateRule::step_of_statistic(w, g * chunk.share, first)
-                          : rule.step(w, g * verdict.gradient_factor, verdict.rate * chunk.lr_mult, verdict.correction, chunk.decay, first, second)) * -1;
+                          : rule.step(w, g * verdict.gradient_factor, verdict.rate * chunk.lr_mult, verdict.correction,
+                                      chunk.decay, first, second)) *
+         -1;
     store_pack(chunk.master, pack, w);
     store_pack(chunk.first, pack, first);
     if (chunk.second) store_pack(chunk.second, pack, second);
@@ -7383,10 +7626,13 @@ class Update {
       Value* total = sums ? steps.graph.lasting(parameter.master) : parts.front();
       for (std::size_t i = 0; sums && i < parts.size(); ++i) steps.each<add>({total->stored_count()}, parts[i], total);
       const bool has_second = settings.optimizer.has_second_state() && !parameter.statistic;
-      targets_.push_back({&parameter, total, solver_state(model_, parameter, 1), has_second ? solver_state(model_, parameter, 2) : nullptr,
-                          sums, std::ssize(parts) * settings.train_iter});
+      targets_.push_back({&parameter, total, solver_state(model_, parameter, 1),
+                          has_second ? solver_state(model_, parameter, 2) : nullptr, sums,
+                          std::ssize(parts) * settings.train_iter});
     }
-    if (targets_.empty()) fail(printable(model_.file.path()), " has nothing to train: no layer of the Training phase has unfrozen parameters");
+    if (targets_.empty())
+      fail(printable(model_.file.path()),
+           " has nothing to train: no layer of the Training phase has unfrozen parameters");
   }
 
   // Adds the steps that end an iteration.
@@ -7395,7 +7641,8 @@ class Update {
     Value* verdict = graph.lasting(Format::array<Verdict>(1));
     Value* planned = settings_.milestones.empty() ? nullptr : graph.table(settings_.milestones);
     steps_.begin(nullptr, "learning rate");
-    steps_.each<plan>({1}, settings_.schedule, settings_.optimizer, planned, std::ssize(settings_.milestones), progress_of(model_), verdict);
+    steps_.each<plan>({1}, settings_.schedule, settings_.optimizer, planned, std::ssize(settings_.milestones),
+                      progress_of(model_), verdict);
 
     steps_.begin(nullptr, "gradient check");
     Value* all = table_of(targets_);
@@ -7407,12 +7654,14 @@ class Update {
     constexpr Index kLarge = 8 << 20;
     steps_.begin(nullptr, "update");
     std::vector<std::vector<Target>> launches(1);
-    for (const Target& target : targets_) (target.gradient->stored_count() < kLarge ? launches.front() : launches.emplace_back()).push_back(target);
+    for (const Target& target : targets_)
+      (target.gradient->stored_count() < kLarge ? launches.front() : launches.emplace_back()).push_back(target);
     for (const std::vector<Target>& targets : launches) {
       if (targets.empty()) continue;
       for (const Target& target : targets) {
         target.sums ? steps_.also_writes(target.gradient) : steps_.also_reads(target.gradient);
-        for (Value* value : {&target.parameter->master, target.first, target.second, target.parameter->copy.lasting ? &target.parameter->copy : nullptr}) {
+        for (Value* value : {&target.parameter->master, target.first, target.second,
+                             target.parameter->copy.lasting ? &target.parameter->copy : nullptr}) {
           if (value) steps_.also_writes(value);
         }
       }
@@ -7453,7 +7702,8 @@ class Update {
     return steps_.graph.table<Chunk>(count, [targets, decay = settings_.optimizer.weight_decay] {
       std::vector<Chunk> chunks;
       for (const Target& target : targets) {
-        for (Index start = 0; start < target.gradient->stored_count(); start += Chunk::kSize) chunks.push_back(target.chunk(start, decay));
+        for (Index start = 0; start < target.gradient->stored_count(); start += Chunk::kSize)
+          chunks.push_back(target.chunk(start, decay));
       }
       return chunks;
     });
@@ -7513,7 +7763,9 @@ class Program {
   // All the device memory that it needs, with the parameters and the solver's state.
   Index bytes_without_data() const {
     Index bytes = arena_bytes();
-    const auto count = [&](const Value& value) { bytes += value.lasting && !value.name.starts_with("data/") ? value.bytes() : 0; };
+    const auto count = [&](const Value& value) {
+      bytes += value.lasting && !value.name.starts_with("data/") ? value.bytes() : 0;
+    };
     for (const Value& value : graph_->values) count(value);
     for (const Value* value : model_.lasting_values()) count(*value);
     return bytes;
@@ -7571,7 +7823,8 @@ class Program {
   }
 
   void add_backward(Steps& steps) const {
-    if (graph_->meters.empty()) fail(printable(model_.file.path()), " has no Loss layer in the Training phase, so there is nothing to train");
+    if (graph_->meters.empty())
+      fail(printable(model_.file.path()), " has no Loss layer in the Training phase, so there is nothing to train");
     for (auto each = graph_->layers.rbegin(); each != graph_->layers.rend(); ++each) {
       Layer& layer = **each;
       const auto has_gradient = [](const Value* output) { return output && output->gradient; };
@@ -7609,7 +7862,8 @@ class Program {
 
   void run_by_batch() {
     const std::span<const Step> all = steps_;
-    for (Index batch = 1; batch <= batches_; ++batch) with_feeds([&] { replay(batch < batches_ ? all.first(batch_steps_) : all, 1); });
+    for (Index batch = 1; batch <= batches_; ++batch)
+      with_feeds([&] { replay(batch < batches_ ? all.first(batch_steps_) : all, 1); });
   }
 
   void replay(std::span<const Step> steps, Index repeats) {
@@ -7657,28 +7911,32 @@ inline Magnitude magnitude_of(const Device& device, const Value& value) {
   const Record numbers = download(device, value);
   Magnitude magnitude;
   for (Index i = 0, count = numbers.shape.count(); i < count; ++i) {
-    is_finite(numbers[i]) ? void(magnitude.mean_absolute += std::abs(numbers[i]) / static_cast<double>(count)) : void(++magnitude.not_finite);
+    is_finite(numbers[i]) ? void(magnitude.mean_absolute += std::abs(numbers[i]) / static_cast<double>(count))
+                          : void(++magnitude.not_finite);
   }
   return magnitude;
 }
 
 // Runs one batch, and calls back with each response or gradient that a layer writes.
-inline void inspect_steps(Program& program, const std::function<void(const Step&, double milliseconds, const Value&, Magnitude)>& report) {
+inline void inspect_steps(
+    Program& program, const std::function<void(const Step&, double milliseconds, const Value&, Magnitude)>& report) {
   const Device& device = program.graph().model.device;
   const Stopwatch stopwatch(device);
   program.walk([&](const Step& step, const std::function<void()>& launch) {
     const double milliseconds = stopwatch.milliseconds(launch);
     for (const Value* value : step.writes) {
       const bool holds_numbers = value->element == kStorage || value->element == kCompute;
-      if (step.layer && holds_numbers && !value->name.empty()) report(step, milliseconds, *value, magnitude_of(device, *value));
+      if (step.layer && holds_numbers && !value->name.empty())
+        report(step, milliseconds, *value, magnitude_of(device, *value));
     }
   });
 }
 
 inline void print_steps(Program& program) {
   inspect_steps(program, [&](const Step& step, double milliseconds, const Value& value, Magnitude magnitude) {
-    program.graph().model.console().notice(text(step.name(), ": ", fixed_text(milliseconds, 3), " ms; ", printable(value.name), ": mean |x| ",
-                                                magnitude.mean_absolute, ", ", magnitude.not_finite, " not finite"));
+    program.graph().model.console().notice(text(step.name(), ": ", fixed_text(milliseconds, 3), " ms; ",
+                                                printable(value.name), ": mean |x| ", magnitude.mean_absolute, ", ",
+                                                magnitude.not_finite, " not finite"));
   });
 }
 
@@ -7687,7 +7945,8 @@ inline std::string first_step_at_fault(Program& program) {
   std::string found;
   inspect_steps(program, [&](const Step& step, double /*milliseconds*/, const Value& value, Magnitude magnitude) {
     if (!found.empty() || magnitude.not_finite == 0) return;
-    found = text("; the first numbers that are not finite come from ", step.layer->entry->place(), ", in ", quote(value.name));
+    found = text("; the first numbers that are not finite come from ", step.layer->entry->place(), ", in ",
+                 quote(value.name));
   });
   return found;
 }
@@ -7730,7 +7989,8 @@ class Readout {
 
   void request() {
     const Device& device = graph_.model.device;
-    for (std::size_t i = 0; i < values_.size(); ++i) device.copy_later(host_.get() + offset_of(i), values_[i]->address(), values_[i]->bytes());
+    for (std::size_t i = 0; i < values_.size(); ++i)
+      device.copy_later(host_.get() + offset_of(i), values_[i]->address(), values_[i]->bytes());
     done_.set({&device});
   }
 
@@ -7822,7 +8082,8 @@ class FeatureFiles {
   std::string path_of(Index part) const { return text(path_, '_', part, path_.ends_with(".npy") ? ".npy" : ".tensor"); }
 
   Index rows_in(Index batch) const {
-    return source_ ? real_rows(kept_.shape.items(), source_->items_in(batch), source_->batch_size) : kept_.shape.items();
+    return source_ ? real_rows(kept_.shape.items(), source_->items_in(batch), source_->batch_size)
+                   : kept_.shape.items();
   }
 
   const Source* source_;
@@ -7843,7 +8104,8 @@ struct TestRequest {
 
 class Tester {
  public:
-  Tester(Model& model, const RunSettings& settings, TestRequest request) : model_(model), settings_(settings), request_(std::move(request)) {
+  Tester(Model& model, const RunSettings& settings, TestRequest request)
+      : model_(model), settings_(settings), request_(std::move(request)) {
     if (request_.responses.size() != request_.files.size()) {
       fail("there are ", request_.responses.size(), " responses but ", request_.files.size(), " files");
     }
@@ -7859,7 +8121,8 @@ class Tester {
 
   // Returns each loss over all the items.
   std::vector<Reading> run() {
-    if (const std::string missing = missing_weights(model_); !missing.empty()) fail("no weights were given for ", missing);
+    if (const std::string missing = missing_weights(model_); !missing.empty())
+      fail("no weights were given for ", missing);
     program_ = std::make_unique<Program>(model_, goal_);
     Graph& graph = program_->graph();
     const Source* driver = program_->driver();
@@ -7892,7 +8155,9 @@ class Tester {
     for (std::size_t i = 0; i < request_.files.size(); ++i) {
       const std::string& name = request_.responses[i];
       kept.push_back(graph.kept.at(name));
-      const Names paths = files_.emplace_back(*graph.responses.at(name), *kept.back(), request_.files[i], batches_, request_.save_every).paths();
+      const Names paths =
+          files_.emplace_back(*graph.responses.at(name), *kept.back(), request_.files[i], batches_, request_.save_every)
+              .paths();
       outputs.insert(outputs.end(), paths.begin(), paths.end());
     }
     Names inputs = input_files(model_);
@@ -7907,10 +8172,12 @@ class Tester {
       const Tally& tally = readings[i].tally;
       if (!is_finite(tally.loss)) {
         model_.set_batches(Testing, batch);
-        fail(readings[i].meter->layer->place(), ": the loss of batch ", batch, " is not finite", first_step_at_fault(*program_));
+        fail(readings[i].meter->layer->place(), ": the loss of batch ", batch, " is not finite",
+             first_step_at_fault(*program_));
       }
       Tally& total = totals_[i].tally;
-      total = {total.loss + tally.loss, total.count + tally.count, total.correct + tally.correct, total.scored + tally.scored};
+      total = {total.loss + tally.loss, total.count + tally.count, total.correct + tally.correct,
+               total.scored + tally.scored};
     }
     for (std::size_t i = 0; i < files_.size(); ++i) files_[i].add(batch, &readout.get<char>(i));
     Console& console = model_.console();
@@ -7919,7 +8186,9 @@ class Tester {
       console.result(text("Iteration ", batch, "  ", losses_text(readings), '\n'));
     }
     const Source* driver = program_->driver();
-    if (driver) console.progress(request_.scores ? "Testing" : "Extracting", lesser(driver->items, (batch + 1) * driver->batch_size), driver->items, "");
+    if (driver)
+      console.progress(request_.scores ? "Testing" : "Extracting",
+                       lesser(driver->items, (batch + 1) * driver->batch_size), driver->items, "");
   }
 
   void print_totals(Index items) const {
@@ -8007,8 +8276,8 @@ class Solver {
     const std::vector<LayerEntry>& layers = model_.file.layers();
     const auto serves = [](const LayerEntry& layer) { return layer.is_data() && layer.runs_in(Testing); };
     const auto scores = [](const LayerEntry& layer) { return layer.out.empty() && layer.runs_in(Testing); };
-    tests_ = settings_.test_iter > 0 && settings_.test_interval > 0 && std::any_of(layers.begin(), layers.end(), serves) &&
-             std::any_of(layers.begin(), layers.end(), scores);
+    tests_ = settings_.test_iter > 0 && settings_.test_interval > 0 &&
+             std::any_of(layers.begin(), layers.end(), serves) && std::any_of(layers.begin(), layers.end(), scores);
     GraphBuilder(model_, {.phase = Training, .every_layer = true}).build();
     if (tests_) GraphBuilder(model_, {.phase = Testing, .every_layer = true}).build();
     return model_.allocate_parameters();
@@ -8016,7 +8285,9 @@ class Solver {
 
   void randInit() {
     for (const auto& [key, parameter] : model_.parameters) {
-      if (parameter.loaded || parameter.settings.filler != ParameterSettings::Filler::Gaussian || parameter.settings.filler_param != 0) continue;
+      if (parameter.loaded || parameter.settings.filler != ParameterSettings::Filler::Gaussian ||
+          parameter.settings.filler_param != 0)
+        continue;
       zero_filled_.push_back(&parameter);
     }
     fill_weights(model_);
@@ -8058,7 +8329,8 @@ class Solver {
     training_ = std::make_unique<Program>(model_, Goal{.phase = Training}, &settings_);
     if (tests_) testing_ = std::make_unique<Program>(model_, Goal{.phase = Testing});
     Program::load(tests_ ? std::vector{training_.get(), testing_.get()} : std::vector{training_.get()});
-    for (auto& readout : readouts_) readout = std::make_unique<Readout>(training_->graph(), std::vector<const Value*>{progress_of(model_)});
+    for (auto& readout : readouts_)
+      readout = std::make_unique<Readout>(training_->graph(), std::vector<const Value*>{progress_of(model_)});
     trust_loaded_statistics();
     find_loss_scale();
     send(model_.device, *progress_of(model_), progress_ = {.iteration = first});
@@ -8083,8 +8355,8 @@ class Solver {
     const Index replicas = std::ssize(settings_.gpus);
     if (replicas <= 1) return;
     settings_.train_iter *= replicas;
-    model_.notice_once(text("The net file names ", replicas, " GPUs and one device is used: train_iter is raised to ", settings_.train_iter,
-                            " to keep the summed batch."));
+    model_.notice_once(text("The net file names ", replicas, " GPUs and one device is used: train_iter is raised to ",
+                            settings_.train_iter, " to keep the summed batch."));
   }
 
   void check_outputs() const {
@@ -8099,7 +8371,9 @@ class Solver {
       model_.notice_once("Not in the weight files, so starting from their fillers: " + missing);
     }
     for (const Parameter* parameter : zero_filled_) {
-      if (!parameter->loaded) model_.notice_once(text(parameter->layer->place(), ": warning: a Gaussian filler of deviation 0 starts ", quote(parameter->name), " as zeros"));
+      if (!parameter->loaded)
+        model_.notice_once(text(parameter->layer->place(), ": warning: a Gaussian filler of deviation 0 starts ",
+                                quote(parameter->name), " as zeros"));
     }
   }
 
@@ -8127,18 +8401,21 @@ class Solver {
     send(model_.device, *model_.loss_scale(), scale);
   }
 
-  double rate(Index iteration) const { return settings_.schedule.rate(iteration, settings_.milestones.data(), std::ssize(settings_.milestones)); }
+  double rate(Index iteration) const {
+    return settings_.schedule.rate(iteration, settings_.milestones.data(), std::ssize(settings_.milestones));
+  }
 
   // Sends iterations up to the next thing that is due, then reports on those sent before, so the device never idles.
   Index run_from(Index iteration, TrainingLog& log) {
-    Index next = lesser(settings_.schedule.max_iter, iteration + (settings_.debug_mode && settings_.train_iter == 1 ? 1 : stride_));
+    Index next = lesser(settings_.schedule.max_iter,
+                        iteration + (settings_.debug_mode && settings_.train_iter == 1 ? 1 : stride_));
     for (const Index interval : {tests_ ? settings_.test_interval : 0, settings_.snapshot_iter}) {
       if (interval > 0) next = lesser(next, round_up(iteration + 1, interval));
     }
     if (settings_.display_iter > 0) next = lesser(next, round_up(iteration, settings_.display_iter) + 1);
 
     const auto began = std::chrono::steady_clock::now();
-    settings_.debug_mode && settings_.train_iter == 1 ? print_steps(*training_) : training_->run(next - iteration);
+    settings_.debug_mode&& settings_.train_iter == 1 ? print_steps(*training_) : training_->run(next - iteration);
     Readout& readout = *readouts_[sent_ && sent_->readout == readouts_[0].get()];
     readout.request();
     catch_up(log);
@@ -8194,7 +8471,8 @@ class Solver {
   void snapshot(Index iteration, TrainingLog& log) {
     catch_up(log);
     finish_saving();
-    saving_ = std::async(std::launch::async, write_records, text(path, "_snapshot_", iteration, ".marvin"), weight_records(model_));
+    saving_ = std::async(std::launch::async, write_records, text(path, "_snapshot_", iteration, ".marvin"),
+                         weight_records(model_));
   }
 
   void finish_saving() {
@@ -8230,7 +8508,8 @@ inline int train(Arguments& arguments) {
   solver.randInit();
   for (const std::string& file : split(arguments.operand(1))) solver.loadWeights(file);
   Terminal& terminal = *arguments.terminal;
-  terminal.notice(text("Training on the ", solver.model().device.name(), " in ", about(kStorage).name, " with seed ", solver.model().seed, '.'));
+  terminal.notice(text("Training on the ", solver.model().device.name(), " in ", about(kStorage).name, " with seed ",
+                       solver.model().seed, '.'));
   terminal.catch_signals();
   if (!solver.train(first)) {
     terminal.notice("Interrupted. The last snapshot holds all that was learned.");
@@ -8243,7 +8522,8 @@ inline int train(Arguments& arguments) {
 
 inline Names trained_weights(const Model& model) {
   if (model.parameters.empty()) return {};
-  if (!model.file.has_output_path()) fail("name a weight file: ", quote(model.file.path()), " has no train path to find one by");
+  if (!model.file.has_output_path())
+    fail("name a weight file: ", quote(model.file.path()), " has no train path to find one by");
   const std::string file = model.file.block<TrainSettings>("train").path + ".marvin";
   if (!file_exists(file)) fail("there is no ", quote(file), " yet: run train first, or name a weight file");
   return {file};
@@ -8252,7 +8532,8 @@ inline Names trained_weights(const Model& model) {
 inline int test_or_extract(Arguments& arguments, bool scores) {
   TestRequest request{split(arguments.operand(2)), split(arguments.operand(3)), 0, split(arguments.operand(1)), scores};
   if (request.responses.size() != request.files.size() || (!scores && request.files.empty())) {
-    throw UsageError(text(scores ? "test" : "extract", " needs a file for each response: there are ", request.responses.size(), " responses and ", request.files.size(), " files"));
+    throw UsageError(text(scores ? "test" : "extract", " needs a file for each response: there are ",
+                          request.responses.size(), " responses and ", request.files.size(), " files"));
   }
   if (arguments.operands.size() > 4) request.save_every = whole_number(arguments.operand(4), "SAVE_EVERY");
   Model model(arguments.operand(0), arguments.options);
@@ -8287,7 +8568,9 @@ struct StepTime {
 inline double milliseconds_per_iteration(Program& program) {
   constexpr double kRunMilliseconds = 100;
   const Stopwatch stopwatch(program.graph().model.device);
-  const auto time = [&](Index count) { return stopwatch.milliseconds([&] { program.run(count); }) / static_cast<double>(count); };
+  const auto time = [&](Index count) {
+    return stopwatch.milliseconds([&] { program.run(count); }) / static_cast<double>(count);
+  };
   time(1);
   const Index once = divide_up(static_cast<Index>(kRunMilliseconds * 1000), static_cast<Index>(time(1) * 1000) + 1);
   const Index count = program.graph().model.device.is_gpu() ? round_up(once, 8) : once;
@@ -8307,10 +8590,14 @@ inline double floor_milliseconds(const Device& device, const Step& step) {
     return static_cast<double>(value);
   };
   const cudaDeviceProp& card = device.properties();
-  const int flops_per_clock = !kMixedPrecision ? 256 : card.major == 9 || card.major == 10 ? 4096 : card.major == 8 && card.minor == 0 ? 2048 : 1024;
+  const int flops_per_clock = !kMixedPrecision                      ? 256
+                              : card.major == 9 || card.major == 10 ? 4096
+                              : card.major == 8 && card.minor == 0  ? 2048
+                                                                    : 1024;
   double bytes = 0;
   for (const auto* touched : {&step.reads, &step.writes}) {
-    for (const Value* value : *touched) bytes += value->name == "workspace" || value->name.starts_with("data/") ? 0 : static_cast<double>(value->bytes());
+    for (const Value* value : *touched)
+      bytes += value->name == "workspace" || value->name.starts_with("data/") ? 0 : static_cast<double>(value->bytes());
   }
   return greater(step.flops / (kilohertz(cudaDevAttrClockRate) * card.multiProcessorCount * flops_per_clock),
                  bytes / (kilohertz(cudaDevAttrMemoryClockRate) * card.memoryBusWidth / 4));
@@ -8330,7 +8617,8 @@ inline std::vector<StepTime> time_steps(Program& program) {
       milliseconds = stopwatch.milliseconds([&] { graph.launch(); }) / kRepeats;
     }
     const bool planned = step.convolution && step.convolution->choice.engine;
-    times.push_back({step.name(), planned ? step.convolution->choice.name() : "", milliseconds, floor_milliseconds(device, step)});
+    times.push_back(
+        {step.name(), planned ? step.convolution->choice.name() : "", milliseconds, floor_milliseconds(device, step)});
   });
   return times;
 }
@@ -8343,20 +8631,23 @@ inline void report_times(const Arguments& arguments, Program& program) {
   const double speed = static_cast<double>(items) * 1000 / milliseconds;
   const Index bytes = program.bytes_without_data();
   const Index skipped = program.graph().trains() ? fetch<Progress>(model.device, *progress_of(model)).skipped : 0;
-  std::string table = text(std::left, std::setw(48), "step", std::setw(18), "plan", std::right, std::setw(10), "us", std::setw(10), "floor", '\n');
+  std::string table = text(std::left, std::setw(48), "step", std::setw(18), "plan", std::right, std::setw(10), "us",
+                           std::setw(10), "floor", '\n');
   Names rows;
   for (const StepTime& step : time_steps(program)) {
-    table += text(std::left, std::setw(48), step.name, std::setw(18), step.plan, std::right, std::setw(10), fixed_text(step.milliseconds * 1000, 1),
-                  std::setw(10), fixed_text(step.floor * 1000, 1), '\n');
-    rows.push_back(text(R"({"name": )", json_string(step.name), R"(, "plan": )", json_string(step.plan), R"(, "ms": )", step.milliseconds,
-                        R"(, "floor_ms": )", step.floor, '}'));
+    table += text(std::left, std::setw(48), step.name, std::setw(18), step.plan, std::right, std::setw(10),
+                  fixed_text(step.milliseconds * 1000, 1), std::setw(10), fixed_text(step.floor * 1000, 1), '\n');
+    rows.push_back(text(R"({"name": )", json_string(step.name), R"(, "plan": )", json_string(step.plan), R"(, "ms": )",
+                        step.milliseconds, R"(, "floor_ms": )", step.floor, '}'));
   }
-  model.console().result(
-      arguments.has("--json")
-          ? text(R"({"device": )", json_string(model.device.name()), R"(, "ms": )", milliseconds, R"(, "items_per_second": )", speed,
-                 R"(, "peak_bytes": )", bytes, R"(, "skipped_updates": )", skipped, ", \"steps\": [\n", join(rows, ",\n"), "]}\n")
-          : text(table, '\n', model.device.name(), ": ", fixed_text(milliseconds, 4), " ms per iteration, ", fixed_text(speed, 0), " items/s, ",
-                 bytes_text(bytes), " without the data set", skipped > 0 ? text(", ", skipped, " updates skipped") : "", '\n'));
+  model.console().result(arguments.has("--json")
+                             ? text(R"({"device": )", json_string(model.device.name()), R"(, "ms": )", milliseconds,
+                                    R"(, "items_per_second": )", speed, R"(, "peak_bytes": )", bytes,
+                                    R"(, "skipped_updates": )", skipped, ", \"steps\": [\n", join(rows, ",\n"), "]}\n")
+                             : text(table, '\n', model.device.name(), ": ", fixed_text(milliseconds, 4),
+                                    " ms per iteration, ", fixed_text(speed, 0), " items/s, ", bytes_text(bytes),
+                                    " without the data set", skipped > 0 ? text(", ", skipped, " updates skipped") : "",
+                                    '\n'));
 }
 
 inline int time(Arguments& arguments) {
@@ -8412,23 +8703,28 @@ inline std::vector<Command> commands() {
        "With SAVE_EVERY, each response goes to FILE_0.tensor, FILE_1.tensor, ... of that many batches each.",
        running, test},
       {"extract", "NET WEIGHTS[,..] RESPONSES FILES", 4, 4, "write responses to files",
-       "RESPONSES and FILES are lists with commas. A file gets every item once, in order; one named *.npy is a NumPy array.\n"
+       "RESPONSES and FILES are lists with commas. A file gets every item once, in order; one named *.npy is a NumPy "
+       "array.\n"
        "Layers and data files that the responses do not need are skipped.",
        running, extract},
       {"time", "NET", 1, 1, "time an iteration, and each step of it",
-       "The weights come from the fillers. Inference runs up to the net's last response.", running + "--shape,--phase,--json", time},
-      {"layers", "", 0, 0, "print the reference of all layers and settings", "This is docs/layers.md, with any layers that this program adds.",
-       "--json", layers},
+       "The weights come from the fillers. Inference runs up to the net's last response.",
+       running + "--shape,--phase,--json", time},
+      {"layers", "", 0, 0, "print the reference of all layers and settings",
+       "This is docs/layers.md, with any layers that this program adds.", "--json", layers},
   };
 }
 
 inline std::string overview() {
   std::string help = "Marvin trains and runs N-dimensional convolutional nets.\n\nUsage: marvin COMMAND ...\n\n";
-  for (const Command& command : commands()) help += text("  ", std::left, std::setw(10), command.name, command.summary, '\n');
+  for (const Command& command : commands())
+    help += text("  ", std::left, std::setw(10), command.name, command.summary, '\n');
   return help + "\nmarvin COMMAND --help says more; marvin --version names this build.\n";
 }
 
-inline std::string usage(const Command& command) { return text("Usage: marvin ", command.name, ' ', command.operands, " [options]"); }
+inline std::string usage(const Command& command) {
+  return text("Usage: marvin ", command.name, ' ', command.operands, " [options]");
+}
 
 inline std::string help(const Command& command) {
   std::string page = text(usage(command), "\n\nTo ", command.summary, ".\n", command.details, "\n\n");
@@ -8440,8 +8736,8 @@ inline std::string help(const Command& command) {
 }
 
 inline std::string version() {
-  return text("marvin ", kVersion, " (StorageT=", about(kStorage).name, " ComputeT=", about(kCompute).name, ", CUDA ", CUDART_VERSION / 1000, '.',
-              CUDART_VERSION % 1000 / 10, ", cuDNN ", cudnnGetVersion(), ")\n");
+  return text("marvin ", kVersion, " (StorageT=", about(kStorage).name, " ComputeT=", about(kCompute).name, ", CUDA ",
+              CUDART_VERSION / 1000, '.', CUDART_VERSION % 1000 / 10, ", cuDNN ", cudnnGetVersion(), ")\n");
 }
 
 inline int dispatch(const Names& words) {
@@ -8456,7 +8752,8 @@ inline int dispatch(const Names& words) {
     if (contains(words, "--help") || contains(words, "-h")) return print(help(command));
     parse({words.begin() + 1, words.end()}, split(command.flags), arguments);
     const std::size_t count = arguments.operands.size();
-    if (count < command.fewest || count > command.most) throw UsageError(text(count < command.fewest ? "too few" : "too many", " operands\n", usage(command)));
+    if (count < command.fewest || count > command.most)
+      throw UsageError(text(count < command.fewest ? "too few" : "too many", " operands\n", usage(command)));
     return command.run(arguments);
   }
   throw UsageError(text("unknown command ", quote(words[0]), "; the commands are ", join(known)));

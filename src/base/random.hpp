@@ -23,7 +23,9 @@ struct Random {
   }
 
   // In [0, 1).
-  MARVIN_HOST_DEVICE double uniform(Index position) const { return static_cast<double>(bits(position) >> 11) * 0x1p-53; }
+  MARVIN_HOST_DEVICE double uniform(Index position) const {
+    return static_cast<double>(bits(position) >> 11) * 0x1p-53;
+  }
 
   MARVIN_HOST_DEVICE Index below(Index limit, Index position) const {
     return static_cast<Index>(uniform(position) * static_cast<double>(limit));

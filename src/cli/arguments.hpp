@@ -76,11 +76,14 @@ inline const std::vector<Flag>& all_flags() {
          shape.check_limits();
          if (shape.empty() || shape.count() == 0) throw UsageError("--shape " + printable(value) + " is empty");
        }},
-      {"--seed", "N", "fix every random draw", [](Arguments& a, const std::string& value) { a.options.seed = whole_number(value, "--seed"); }},
-      {"--no-fuse", nullptr, "run each layer as written, with no rewrites", [](Arguments& a, const std::string&) { a.options.fuse = false; }},
+      {"--seed", "N", "fix every random draw",
+       [](Arguments& a, const std::string& value) { a.options.seed = whole_number(value, "--seed"); }},
+      {"--no-fuse", nullptr, "run each layer as written, with no rewrites",
+       [](Arguments& a, const std::string&) { a.options.fuse = false; }},
       {"--deterministic", nullptr, "use only GPU plans that repeat bit for bit, chosen without timing",
        [](Arguments& a, const std::string&) { a.options.deterministic = true; }},
-      {"--tf32", nullptr, "in a float build, let tensor cores round the inputs of products", [](Arguments& a, const std::string&) { a.options.tf32 = true; }},
+      {"--tf32", nullptr, "in a float build, let tensor cores round the inputs of products",
+       [](Arguments& a, const std::string&) { a.options.tf32 = true; }},
       {"--phase", "train|test", "what to time (default: train)",
        [](Arguments& a, const std::string& value) {
          if (value != "train" && value != "test") throw UsageError("--phase is train or test, not " + quote(value));
@@ -101,9 +104,11 @@ inline void parse(const Names& words, const Names& allowed, Arguments& arguments
     const std::size_t equals = word->find('=');
     const std::string name = word->substr(0, equals);
     if (!contains(allowed, name)) throw UsageError("unknown option " + quote(name) + nearest_hint(name, allowed));
-    const Flag& flag = *std::find_if(all_flags().begin(), all_flags().end(), [&](const Flag& f) { return f.name == name; });
+    const Flag& flag =
+        *std::find_if(all_flags().begin(), all_flags().end(), [&](const Flag& f) { return f.name == name; });
     if (!flag.value && equals != std::string::npos) throw UsageError(name + " takes no value");
-    if (flag.value && equals == std::string::npos && word + 1 == words.end()) throw UsageError(text(name, " needs ", flag.value));
+    if (flag.value && equals == std::string::npos && word + 1 == words.end())
+      throw UsageError(text(name, " needs ", flag.value));
     const std::string value = !flag.value ? "" : equals != std::string::npos ? word->substr(equals + 1) : *++word;
     if (flag.apply) flag.apply(arguments, value);
     arguments.flags.push_back(name);

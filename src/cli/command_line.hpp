@@ -32,23 +32,28 @@ inline std::vector<Command> commands() {
        "With SAVE_EVERY, each response goes to FILE_0.tensor, FILE_1.tensor, ... of that many batches each.",
        running, test},
       {"extract", "NET WEIGHTS[,..] RESPONSES FILES", 4, 4, "write responses to files",
-       "RESPONSES and FILES are lists with commas. A file gets every item once, in order; one named *.npy is a NumPy array.\n"
+       "RESPONSES and FILES are lists with commas. A file gets every item once, in order; one named *.npy is a NumPy "
+       "array.\n"
        "Layers and data files that the responses do not need are skipped.",
        running, extract},
       {"time", "NET", 1, 1, "time an iteration, and each step of it",
-       "The weights come from the fillers. Inference runs up to the net's last response.", running + "--shape,--phase,--json", time},
-      {"layers", "", 0, 0, "print the reference of all layers and settings", "This is docs/layers.md, with any layers that this program adds.",
-       "--json", layers},
+       "The weights come from the fillers. Inference runs up to the net's last response.",
+       running + "--shape,--phase,--json", time},
+      {"layers", "", 0, 0, "print the reference of all layers and settings",
+       "This is docs/layers.md, with any layers that this program adds.", "--json", layers},
   };
 }
 
 inline std::string overview() {
   std::string help = "Marvin trains and runs N-dimensional convolutional nets.\n\nUsage: marvin COMMAND ...\n\n";
-  for (const Command& command : commands()) help += text("  ", std::left, std::setw(10), command.name, command.summary, '\n');
+  for (const Command& command : commands())
+    help += text("  ", std::left, std::setw(10), command.name, command.summary, '\n');
   return help + "\nmarvin COMMAND --help says more; marvin --version names this build.\n";
 }
 
-inline std::string usage(const Command& command) { return text("Usage: marvin ", command.name, ' ', command.operands, " [options]"); }
+inline std::string usage(const Command& command) {
+  return text("Usage: marvin ", command.name, ' ', command.operands, " [options]");
+}
 
 inline std::string help(const Command& command) {
   std::string page = text(usage(command), "\n\nTo ", command.summary, ".\n", command.details, "\n\n");
@@ -60,8 +65,8 @@ inline std::string help(const Command& command) {
 }
 
 inline std::string version() {
-  return text("marvin ", kVersion, " (StorageT=", about(kStorage).name, " ComputeT=", about(kCompute).name, ", CUDA ", CUDART_VERSION / 1000, '.',
-              CUDART_VERSION % 1000 / 10, ", cuDNN ", cudnnGetVersion(), ")\n");
+  return text("marvin ", kVersion, " (StorageT=", about(kStorage).name, " ComputeT=", about(kCompute).name, ", CUDA ",
+              CUDART_VERSION / 1000, '.', CUDART_VERSION % 1000 / 10, ", cuDNN ", cudnnGetVersion(), ")\n");
 }
 
 inline int dispatch(const Names& words) {
@@ -76,7 +81,8 @@ inline int dispatch(const Names& words) {
     if (contains(words, "--help") || contains(words, "-h")) return print(help(command));
     parse({words.begin() + 1, words.end()}, split(command.flags), arguments);
     const std::size_t count = arguments.operands.size();
-    if (count < command.fewest || count > command.most) throw UsageError(text(count < command.fewest ? "too few" : "too many", " operands\n", usage(command)));
+    if (count < command.fewest || count > command.most)
+      throw UsageError(text(count < command.fewest ? "too few" : "too many", " operands\n", usage(command)));
     return command.run(arguments);
   }
   throw UsageError(text("unknown command ", quote(words[0]), "; the commands are ", join(known)));

@@ -13,7 +13,8 @@ inline int train(Arguments& arguments) {
   solver.randInit();
   for (const std::string& file : split(arguments.operand(1))) solver.loadWeights(file);
   Terminal& terminal = *arguments.terminal;
-  terminal.notice(text("Training on the ", solver.model().device.name(), " in ", about(kStorage).name, " with seed ", solver.model().seed, '.'));
+  terminal.notice(text("Training on the ", solver.model().device.name(), " in ", about(kStorage).name, " with seed ",
+                       solver.model().seed, '.'));
   terminal.catch_signals();
   if (!solver.train(first)) {
     terminal.notice("Interrupted. The last snapshot holds all that was learned.");
@@ -26,7 +27,8 @@ inline int train(Arguments& arguments) {
 
 inline Names trained_weights(const Model& model) {
   if (model.parameters.empty()) return {};
-  if (!model.file.has_output_path()) fail("name a weight file: ", quote(model.file.path()), " has no train path to find one by");
+  if (!model.file.has_output_path())
+    fail("name a weight file: ", quote(model.file.path()), " has no train path to find one by");
   const std::string file = model.file.block<TrainSettings>("train").path + ".marvin";
   if (!file_exists(file)) fail("there is no ", quote(file), " yet: run train first, or name a weight file");
   return {file};
@@ -35,7 +37,8 @@ inline Names trained_weights(const Model& model) {
 inline int test_or_extract(Arguments& arguments, bool scores) {
   TestRequest request{split(arguments.operand(2)), split(arguments.operand(3)), 0, split(arguments.operand(1)), scores};
   if (request.responses.size() != request.files.size() || (!scores && request.files.empty())) {
-    throw UsageError(text(scores ? "test" : "extract", " needs a file for each response: there are ", request.responses.size(), " responses and ", request.files.size(), " files"));
+    throw UsageError(text(scores ? "test" : "extract", " needs a file for each response: there are ",
+                          request.responses.size(), " responses and ", request.files.size(), " files"));
   }
   if (arguments.operands.size() > 4) request.save_every = whole_number(arguments.operand(4), "SAVE_EVERY");
   Model model(arguments.operand(0), arguments.options);

@@ -49,10 +49,13 @@ class Terminal : public Console {
     drawn_ = now;
     constexpr Index kWidth = 20;
     const Index filled = kWidth * done / greater<Index>(total, 1);
-    bar_ = text(task, " [", std::string(filled, '#'), std::string(kWidth - filled, '.'), "] ", 100 * done / greater<Index>(total, 1), '%');
+    bar_ = text(task, " [", std::string(filled, '#'), std::string(kWidth - filled, '.'), "] ",
+                100 * done / greater<Index>(total, 1), '%');
     if (done > done_at_start_) {
-      const double speed = static_cast<double>(done - done_at_start_) / std::chrono::duration<double>(now - started_).count();
-      bar_ += text("  ", fixed_text(speed, 0), " items/s  ", detail, detail.empty() ? "" : "  ", clock_text(static_cast<double>(total - done) / speed), " left");
+      const double speed =
+          static_cast<double>(done - done_at_start_) / std::chrono::duration<double>(now - started_).count();
+      bar_ += text("  ", fixed_text(speed, 0), " items/s  ", detail, detail.empty() ? "" : "  ",
+                   clock_text(static_cast<double>(total - done) / speed), " left");
     }
     draw_bar();
     if (done == total) erase_bar(), bar_.clear();

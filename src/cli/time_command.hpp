@@ -19,7 +19,9 @@ struct StepTime {
 inline double milliseconds_per_iteration(Program& program) {
   constexpr double kRunMilliseconds = 100;
   const Stopwatch stopwatch(program.graph().model.device);
-  const auto time = [&](Index count) { return stopwatch.milliseconds([&] { program.run(count); }) / static_cast<double>(count); };
+  const auto time = [&](Index count) {
+    return stopwatch.milliseconds([&] { program.run(count); }) / static_cast<double>(count);
+  };
   time(1);
   const Index once = divide_up(static_cast<Index>(kRunMilliseconds * 1000), static_cast<Index>(time(1) * 1000) + 1);
   const Index count = program.graph().model.device.is_gpu() ? round_up(once, 8) : once;
@@ -39,10 +41,14 @@ inline double floor_milliseconds(const Device& device, const Step& step) {
     return static_cast<double>(value);
   };
   const cudaDeviceProp& card = device.properties();
-  const int flops_per_clock = !kMixedPrecision ? 256 : card.major == 9 || card.major == 10 ? 4096 : card.major == 8 && card.minor == 0 ? 2048 : 1024;
+  const int flops_per_clock = !kMixedPrecision                      ? 256
+                              : card.major == 9 || card.major == 10 ? 4096
+                              : card.major == 8 && card.minor == 0  ? 2048
+                                                                    : 1024;
   double bytes = 0;
   for (const auto* touched : {&step.reads, &step.writes}) {
-    for (const Value* value : *touched) bytes += value->name == "workspace" || value->name.starts_with("data/") ? 0 : static_cast<double>(value->bytes());
+    for (const Value* value : *touched)
+      bytes += value->name == "workspace" || value->name.starts_with("data/") ? 0 : static_cast<double>(value->bytes());
   }
   return greater(step.flops / (kilohertz(cudaDevAttrClockRate) * card.multiProcessorCount * flops_per_clock),
                  bytes / (kilohertz(cudaDevAttrMemoryClockRate) * card.memoryBusWidth / 4));
@@ -62,7 +68,8 @@ inline std::vector<StepTime> time_steps(Program& program) {
       milliseconds = stopwatch.milliseconds([&] { graph.launch(); }) / kRepeats;
     }
     const bool planned = step.convolution && step.convolution->choice.engine;
-    times.push_back({step.name(), planned ? step.convolution->choice.name() : "", milliseconds, floor_milliseconds(device, step)});
+    times.push_back(
+        {step.name(), planned ? step.convolution->choice.name() : "", milliseconds, floor_milliseconds(device, step)});
   });
   return times;
 }
@@ -75,20 +82,23 @@ inline void report_times(const Arguments& arguments, Program& program) {
   const double speed = static_cast<double>(items) * 1000 / milliseconds;
   const Index bytes = program.bytes_without_data();
   const Index skipped = program.graph().trains() ? fetch<Progress>(model.device, *progress_of(model)).skipped : 0;
-  std::string table = text(std::left, std::setw(48), "step", std::setw(18), "plan", std::right, std::setw(10), "us", std::setw(10), "floor", '\n');
+  std::string table = text(std::left, std::setw(48), "step", std::setw(18), "plan", std::right, std::setw(10), "us",
+                           std::setw(10), "floor", '\n');
   Names rows;
   for (const StepTime& step : time_steps(program)) {
-    table += text(std::left, std::setw(48), step.name, std::setw(18), step.plan, std::right, std::setw(10), fixed_text(step.milliseconds * 1000, 1),
-                  std::setw(10), fixed_text(step.floor * 1000, 1), '\n');
-    rows.push_back(text(R"({"name": )", json_string(step.name), R"(, "plan": )", json_string(step.plan), R"(, "ms": )", step.milliseconds,
-                        R"(, "floor_ms": )", step.floor, '}'));
+    table += text(std::left, std::setw(48), step.name, std::setw(18), step.plan, std::right, std::setw(10),
+                  fixed_text(step.milliseconds * 1000, 1), std::setw(10), fixed_text(step.floor * 1000, 1), '\n');
+    rows.push_back(text(R"({"name": )", json_string(step.name), R"(, "plan": )", json_string(step.plan), R"(, "ms": )",
+                        step.milliseconds, R"(, "floor_ms": )", step.floor, '}'));
   }
-  model.console().result(
-      arguments.has("--json")
-          ? text(R"({"device": )", json_string(model.device.name()), R"(, "ms": )", milliseconds, R"(, "items_per_second": )", speed,
-                 R"(, "peak_bytes": )", bytes, R"(, "skipped_updates": )", skipped, ", \"steps\": [\n", join(rows, ",\n"), "]}\n")
-          : text(table, '\n', model.device.name(), ": ", fixed_text(milliseconds, 4), " ms per iteration, ", fixed_text(speed, 0), " items/s, ",
-                 bytes_text(bytes), " without the data set", skipped > 0 ? text(", ", skipped, " updates skipped") : "", '\n'));
+  model.console().result(arguments.has("--json")
+                             ? text(R"({"device": )", json_string(model.device.name()), R"(, "ms": )", milliseconds,
+                                    R"(, "items_per_second": )", speed, R"(, "peak_bytes": )", bytes,
+                                    R"(, "skipped_updates": )", skipped, ", \"steps\": [\n", join(rows, ",\n"), "]}\n")
+                             : text(table, '\n', model.device.name(), ": ", fixed_text(milliseconds, 4),
+                                    " ms per iteration, ", fixed_text(speed, 0), " items/s, ", bytes_text(bytes),
+                                    " without the data set", skipped > 0 ? text(", ", skipped, " updates skipped") : "",
+                                    '\n'));
 }
 
 inline int time(Arguments& arguments) {

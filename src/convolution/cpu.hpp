@@ -71,7 +71,8 @@ class Convolver {
     parallel_for(packs.count(), kCellsPerThreadTask, [&](Index begin, Index end) {
       for (Index i = begin; i < end; ++i) {
         const Cell cell{i / packs.columns, i % packs.columns, i};
-        store_pack(operands_.result(p_.unknown), i, reference::expected(p_, operands_, cell, load_pack(result_.data(), i)));
+        store_pack(operands_.result(p_.unknown), i,
+                   reference::expected(p_, operands_, cell, load_pack(result_.data(), i)));
       }
     });
   }
@@ -108,7 +109,8 @@ class Convolver {
       count = lesser(channels - channel, tile.weights - weight);
       for (Index row = 0; row < tile.rows; ++row) {
         const Index in = p_.window.input_row(p_.window.output.point(tile.first_row + row), tap);
-        if (in != Window::kOutside) visit(row * tile.weights + weight, in * p_.in_channels + tile.group * channels + channel, count);
+        if (in != Window::kOutside)
+          visit(row * tile.weights + weight, in * p_.in_channels + tile.group * channels + channel, count);
       }
     }
   }
@@ -124,47 +126,51 @@ class Convolver {
   // As the product of the filters and the transposed patches, so that the small side is what gets transposed.
   void find_output() {
     const Index size = p_.filter_size();
-    parallel_for(divide_up(p_.out_rows(), kTile) * p_.groups, grain(kTile * size * p_.group_out()), [&](Index begin, Index end) {
-      Numbers patches;
-      Numbers columns;
-      Numbers sums;
-      for (Index task = begin; task < end; ++task) {
-        const Index first = task / p_.groups * kTile;
-        const Tile tile{first, lesser(kTile, p_.out_rows() - first), task % p_.groups, 0, size};
-        gather(tile, patches);
-        columns.resize(patches.size());
-        for (Index k = 0; k < size; ++k) {
-          for (Index row = 0; row < tile.rows; ++row) columns[k * tile.rows + row] = patches[row * size + k];
-        }
-        sums.assign(p_.group_out() * tile.rows, 0);
-        add_product(p_.group_out(), tile.rows, size, {&w_[tile.group * p_.group_out() * size], size},
-                    {columns.data(), tile.rows}, sums.data(), tile.rows);
-        for (Index row = 0; row < tile.rows; ++row) {
-          ComputeT* y = &result_[y_offset(tile) + row * p_.out_channels];
-          for (Index filter = 0, count = p_.group_out(); filter < count; ++filter) y[filter] = sums[filter * tile.rows + row];
-        }
-      }
-    });
+    parallel_for(divide_up(p_.out_rows(), kTile) * p_.groups, grain(kTile * size * p_.group_out()),
+                 [&](Index begin, Index end) {
+                   Numbers patches;
+                   Numbers columns;
+                   Numbers sums;
+                   for (Index task = begin; task < end; ++task) {
+                     const Index first = task / p_.groups * kTile;
+                     const Tile tile{first, lesser(kTile, p_.out_rows() - first), task % p_.groups, 0, size};
+                     gather(tile, patches);
+                     columns.resize(patches.size());
+                     for (Index k = 0; k < size; ++k) {
+                       for (Index row = 0; row < tile.rows; ++row)
+                         columns[k * tile.rows + row] = patches[row * size + k];
+                     }
+                     sums.assign(p_.group_out() * tile.rows, 0);
+                     add_product(p_.group_out(), tile.rows, size, {&w_[tile.group * p_.group_out() * size], size},
+                                 {columns.data(), tile.rows}, sums.data(), tile.rows);
+                     for (Index row = 0; row < tile.rows; ++row) {
+                       ComputeT* y = &result_[y_offset(tile) + row * p_.out_channels];
+                       for (Index filter = 0, count = p_.group_out(); filter < count; ++filter)
+                         y[filter] = sums[filter * tile.rows + row];
+                     }
+                   }
+                 });
   }
 
   // Patches overlap within an item, so a thread takes whole items.
   void find_input() {
     const Index size = p_.filter_size();
     const Index positions = p_.window.output.positions;
-    parallel_for(p_.items, greater(kTile / 2 / positions, grain(positions * size * p_.out_channels)), [&](Index begin, Index end) {
-      Numbers patches;
-      for (Index first = begin * positions; first < end * positions; first += kTile) {
-        for (Index group = 0; group < p_.groups; ++group) {
-          const Tile tile{first, lesser(kTile, end * positions - first), group, 0, size};
-          patches.assign(tile.rows * size, 0);
-          add_product(tile.rows, size, p_.group_out(), {&y_[y_offset(tile)], p_.out_channels},
-                      {&w_[group * p_.group_out() * size], size}, patches.data(), size);
-          each_run(tile, [&](Index from, Index to, Index count) {
-            for (Index i = 0; i < count; ++i) result_[to + i] += patches[from + i];
-          });
-        }
-      }
-    });
+    parallel_for(p_.items, greater(kTile / 2 / positions, grain(positions * size * p_.out_channels)),
+                 [&](Index begin, Index end) {
+                   Numbers patches;
+                   for (Index first = begin * positions; first < end * positions; first += kTile) {
+                     for (Index group = 0; group < p_.groups; ++group) {
+                       const Tile tile{first, lesser(kTile, end * positions - first), group, 0, size};
+                       patches.assign(tile.rows * size, 0);
+                       add_product(tile.rows, size, p_.group_out(), {&y_[y_offset(tile)], p_.out_channels},
+                                   {&w_[group * p_.group_out() * size], size}, patches.data(), size);
+                       each_run(tile, [&](Index from, Index to, Index count) {
+                         for (Index i = 0; i < count; ++i) result_[to + i] += patches[from + i];
+                       });
+                     }
+                   }
+                 });
   }
 
   // A thread takes some weights of every filter, so no two add to the same number.
@@ -177,7 +183,8 @@ class Convolver {
       for (Index task = begin; task < end; ++task) {
         const Index weight = task % ranges * width;
         for (Index first = 0; first < p_.out_rows(); first += kTile) {
-          const Tile tile{first, lesser(kTile, p_.out_rows() - first), task / ranges, weight, lesser(width, size - weight)};
+          const Tile tile{first, lesser(kTile, p_.out_rows() - first), task / ranges, weight,
+                          lesser(width, size - weight)};
           add_product(p_.group_out(), tile.weights, tile.rows, {&y_[y_offset(tile)], 1, p_.out_channels},
                       gather(tile, patches), &result_[tile.group * p_.group_out() * size + weight], size);
         }

@@ -43,17 +43,19 @@ class Product {
         x_(layout(p_.in_channels, p_.in_rows())),
         w_(layout(p_.in_channels, p_.out_channels)),
         y_(layout(p_.out_channels, p_.out_rows())) {
-    const cublasComputeType_t arithmetic = kCompute == Element::Double                      ? CUBLAS_COMPUTE_64F
-                                           : kStorage == Element::Float && constraints.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
-                                                                                            : CUBLAS_COMPUTE_32F;
+    const cublasComputeType_t arithmetic = kCompute == Element::Double ? CUBLAS_COMPUTE_64F
+                                           : kStorage == Element::Float && constraints.tf32
+                                               ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                               : CUBLAS_COMPUTE_32F;
     cublasLtMatmulDesc_t operation = nullptr;
     check(cublasLtMatmulDescCreate(&operation, arithmetic, data_type(kCompute)));
     operation_.reset(operation);
     set(CUBLASLT_MATMUL_DESC_TRANSA, p_.unknown == Unknown::Output ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, p_.unknown == Unknown::Filter ? CUBLAS_OP_T : CUBLAS_OP_N);
     const bool rectify = p_.epilogue.rectify;
-    set(CUBLASLT_MATMUL_DESC_EPILOGUE, p_.epilogue.bias ? (rectify ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS)
-                                                        : (rectify ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT));
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE, p_.epilogue.bias
+                                           ? (rectify ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS)
+                                           : (rectify ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT));
   }
 
   // Each as its bytes.
@@ -75,13 +77,15 @@ class Product {
     std::array<cublasLtMatmulHeuristicResult_t, kConsidered> found{};
     int count = 0;
     const auto [a, b, c] = in_order<cublasLtMatrixLayout_t>(x_.get(), w_.get(), y_.get());
-    check(cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), a, b, c, c, raw, kConsidered, found.data(), &count));
+    check(
+        cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), a, b, c, c, raw, kConsidered, found.data(), &count));
     Names recipes(count);
     for (int i = 0; i < count; ++i) recipes[i] = bytes_of(found[i]);
     return recipes;
   }
 
-  void run(const cublasLtMatmulHeuristicResult_t& algorithm, const Queue& queue, const Operands& operands, void* workspace) {
+  void run(const cublasLtMatmulHeuristicResult_t& algorithm, const Queue& queue, const Operands& operands,
+           void* workspace) {
     const ComputeT alpha = 1;
     const ComputeT beta = p_.epilogue.accumulate || p_.epilogue.addend;
     if (p_.epilogue.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, static_cast<const void*>(operands.bias));
@@ -126,17 +130,19 @@ inline Plan restore(const Device& device, const Problem& problem, Constraints co
   const auto algorithm = ByteReader(recipe).read<cublasLtMatmulHeuristicResult_t>("the algorithm");
   const auto product = std::make_shared<Product>(device, problem, constraints);
   return {recipe, static_cast<Index>(algorithm.workspaceSize),
-          [=](const Queue& queue, const Operands& operands, char* workspace) { product->run(algorithm, queue, operands, workspace); }};
+          [=](const Queue& queue, const Operands& operands, char* workspace) {
+            product->run(algorithm, queue, operands, workspace);
+          }};
 }
 
 inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
   const Epilogue& epilogue = problem.epilogue;
-  if (!problem.window.is_pointwise() || problem.groups > 1 || epilogue.gate || (epilogue.accumulate && epilogue.addend)) return {};
+  if (!problem.window.is_pointwise() || problem.groups > 1 || epilogue.gate || (epilogue.accumulate && epilogue.addend))
+    return {};
   std::vector<Engine::Draft> drafts;
   for (const std::string& recipe : Product(device, problem, constraints).algorithms()) {
-    drafts.emplace_back([&device, problem, constraints, recipe] {
-      return restore(device, problem, constraints, recipe);
-    });
+    drafts.emplace_back(
+        [&device, problem, constraints, recipe] { return restore(device, problem, constraints, recipe); });
   }
   return drafts;
 }

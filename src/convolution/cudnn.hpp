@@ -16,10 +16,6 @@ constexpr cudnnDataType_t data_type(Element element) {
 // NOLINTNEXTLINE(performance-enum-size): cuDNN takes 64-bit identifiers.
 enum Uid : Index { kX = 1, kW, kY, kBias, kAddend, kGate, kFirstVirtual };
 
-// CUDNN_ATTR_OPERATIONGRAPH_HANDLE and CUDNN_ATTR_EXECUTION_PLAN_HANDLE.
-inline constexpr auto kGraphHandle = static_cast<Descriptor::Name>(800);
-inline constexpr auto kPlanHandle = static_cast<Descriptor::Name>(400);
-inline bool use_handle() { return !std::getenv("MARVIN_X_DEVICEPROP"); }
 inline Descriptor properties_of(const Device& device) {
   return Descriptor(CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR).set(CUDNN_ATTR_DEVICEPROP_DEVICE_ID, device.id()).finalize();
 }
@@ -41,7 +37,8 @@ class OperationGraph {
       latest = next;
     };
     const auto with = [&](cudnnPointwiseMode_t mode, const Descriptor& other) { then(mode, &other); };
-    if (chained && (epilogue.accumulate || epilogue.addend)) with(CUDNN_POINTWISE_ADD, tensor(kAddend, shape_of(result)));
+    if (chained && (epilogue.accumulate || epilogue.addend))
+      with(CUDNN_POINTWISE_ADD, tensor(kAddend, shape_of(result)));
     if (epilogue.bias) with(CUDNN_POINTWISE_ADD, tensor(kBias, Shape{1, p_.result_columns()}.extended_to(rank_ + 2)));
     if (epilogue.rectify) then(CUDNN_POINTWISE_RELU_FWD, nullptr);
     if (epilogue.gate) with(CUDNN_POINTWISE_RELU_BWD, tensor(kGate, shape_of(result)));
@@ -50,16 +47,15 @@ class OperationGraph {
   // Best first, without those whose arithmetic is not what was asked for.
   std::vector<Descriptor> configurations(const Device& device, Constraints constraints) const {
     constexpr Index kConsidered = 48;
-    const Handle handle(device);
     Descriptor graph(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
-    if (use_handle()) graph.set(kGraphHandle, handle.get());
     graph.set(CUDNN_ATTR_OPERATIONGRAPH_OPS, operations_).finalize();
     std::vector<Descriptor> found;
     for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
       Descriptor heuristics(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
-      if (!use_handle()) heuristics.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, properties_of(device));
+      heuristics.set(CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, properties_of(device));
       heuristics.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph).set(CUDNN_ATTR_ENGINEHEUR_MODE, mode).finalize();
-      found = heuristics.get_descriptors(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kConsidered);
+      found =
+          heuristics.get_descriptors(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kConsidered);
       std::erase_if(found, [&](const Descriptor& configuration) { return !is_allowed(configuration, constraints); });
       if (!found.empty()) break;
     }
@@ -72,12 +68,14 @@ class OperationGraph {
 
  private:
   static bool is_flat(const Window& window) {
-    return window.input.size[0] == 1 && window.output.size[0] == 1 && window.taps.size[0] == 1 && window.padding[0] == 0;
+    return window.input.size[0] == 1 && window.output.size[0] == 1 && window.taps.size[0] == 1 &&
+           window.padding[0] == 0;
   }
 
   static bool is_allowed(const Descriptor& configuration, Constraints constraints) {
-    const auto notes = engine_of(configuration).get<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE,
-                                                                                 CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
+    const auto notes =
+        engine_of(configuration)
+            .get<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
     const bool rounds_floats = kStorage == Element::Float && !constraints.tf32;
     return !contains(notes, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) &&
            !contains(notes, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION) &&
@@ -106,7 +104,9 @@ class OperationGraph {
   }
 
   // Only the last tensor of the chain reaches memory.
-  Descriptor next_tensor(Uid result) const { return tensor(remaining_ == 0 ? result : kFirstVirtual + remaining_, shape_of(result)); }
+  Descriptor next_tensor(Uid result) const {
+    return tensor(remaining_ == 0 ? result : kFirstVirtual + remaining_, shape_of(result));
+  }
 
   void add_convolution(const Descriptor& result, bool accumulate) {
     struct Names {
@@ -114,11 +114,13 @@ class OperationGraph {
       Descriptor::Name alpha, beta, convolution, x, w, y;
     };
 #define MARVIN_NAMES(type, prefix, x, w, y) \
-  Names{type, prefix##_ALPHA, prefix##_BETA, prefix##_CONV_DESC, prefix##_##x, prefix##_##w, prefix##_##y}
-    constexpr std::array<Names, 3> kNames{
-        MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD, X, W, Y),
-        MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA, DX, W, DY),
-        MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR, CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER, X, DW, DY)};
+  Names { type, prefix##_ALPHA, prefix##_BETA, prefix##_CONV_DESC, prefix##_##x, prefix##_##w, prefix##_##y }
+    constexpr std::array<Names, 3> kNames{MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+                                                       CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD, X, W, Y),
+                                          MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+                                                       CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA, DX, W, DY),
+                                          MARVIN_NAMES(CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+                                                       CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER, X, DW, DY)};
 #undef MARVIN_NAMES
     const Window& window = p_.window;
     const auto axes = [&](const auto& values) { return Shape(values + kAxes - rank_, values + kAxes); };
@@ -132,7 +134,9 @@ class OperationGraph {
         .set(CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, axes(window.stride))
         .finalize();
     const Names& names = kNames[static_cast<int>(p_.unknown)];
-    const auto operand = [&](Unknown role, Uid uid) { return p_.unknown == role ? result : tensor(uid, shape_of(uid)); };
+    const auto operand = [&](Unknown role, Uid uid) {
+      return p_.unknown == role ? result : tensor(uid, shape_of(uid));
+    };
     operations_.push_back(Descriptor(names.type)
                               .set(names.convolution, convolution)
                               .set(names.x, operand(Unknown::Input, kX))
@@ -164,7 +168,8 @@ class OperationGraph {
   std::vector<Descriptor> operations_;
 };
 
-inline void execute(const Descriptor& plan, const Problem& problem, const Queue& queue, const Operands& operands, void* workspace) {
+inline void execute(const Descriptor& plan, const Problem& problem, const Queue& queue, const Operands& operands,
+                    void* workspace) {
   std::vector<Index> uids{kX, kW, kY};
   std::vector<void*> pointers{operands.x, operands.w, operands.y};
   const auto bind = [&](bool used, Uid uid, void* pointer) {
@@ -186,10 +191,7 @@ inline void execute(const Descriptor& plan, const Problem& problem, const Queue&
 }
 
 inline Plan finalized(Descriptor plan, const Device& device, const Problem& problem, std::string recipe) {
-  const Handle handle(device);
-  if (use_handle()) plan.set(kPlanHandle, handle.get());
-  else plan.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, properties_of(device));
-  plan.finalize();
+  plan.set(CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, properties_of(device)).finalize();
   if (recipe.empty()) recipe = plan.get_text(CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION);
   return {recipe, plan.get<Index>(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, 1).at(0),
           [plan, problem](const Queue& queue, const Operands& operands, char* workspace) {
@@ -231,7 +233,8 @@ inline std::vector<Engine::Draft> propose(const Device& device, const Problem& p
   const std::vector<Descriptor> configurations = OperationGraph(problem).configurations(device, constraints);
   for (Index rank = 0; rank < std::ssize(configurations); ++rank) {
     if ((compiles_at_run_time(configurations[rank]) ? compiled : precompiled)-- <= 0) continue;
-    drafts.emplace_back([&device, problem, chosen = configurations[rank], rank] { return build(device, problem, chosen, rank); });
+    drafts.emplace_back(
+        [&device, problem, chosen = configurations[rank], rank] { return build(device, problem, chosen, rank); });
   }
   return drafts;
 }

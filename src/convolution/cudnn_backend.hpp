@@ -10,8 +10,8 @@
 
 #include "../device/device.hpp"
 
-#if CUDART_VERSION < 12030 || CUDNN_MAJOR != 9
-#error "Marvin needs CUDA 12.3 or newer, and cuDNN 9."
+#if CUDART_VERSION < 12030 || CUDNN_MAJOR != 9 || CUDNN_MINOR < 8
+#error "Marvin needs CUDA 12.3 or newer, and cuDNN 9.8 or a newer cuDNN 9."
 #endif
 
 namespace marvin::cudnn {
@@ -23,7 +23,7 @@ inline void check(cudnnStatus_t status) {
   fail("cuDNN failed: ", cudnnGetErrorString(status), ' ', detail.data());
 }
 
-// A handle serves one thread at a time. None is ever destroyed: plans may refer to theirs, and cuDNN may be
+// A handle serves one thread at a time. None is ever destroyed, because cuDNN may be
 // unloaded before a global net's destructor runs.
 class Handle {
  public:
@@ -81,7 +81,8 @@ class Descriptor {
 
   Descriptor& set(Name name, const std::vector<Descriptor>& others) {
     const std::vector<void*> raws = raws_of(others);
-    check(cudnnBackendSetAttribute(raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, std::ssize(raws), static_cast<const void*>(raws.data())));
+    check(cudnnBackendSetAttribute(raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, std::ssize(raws),
+                                   static_cast<const void*>(raws.data())));
     state_->referred.insert(state_->referred.end(), others.begin(), others.end());
     return *this;
   }
@@ -121,7 +122,8 @@ class Descriptor {
     while (std::ssize(found) < at_most) found.emplace_back(type).state_->referred.push_back(*this);
     std::vector<void*> raws = raws_of(found);
     Index count = 0;
-    check(cudnnBackendGetAttribute(raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, at_most, &count, static_cast<void*>(raws.data())));
+    check(cudnnBackendGetAttribute(raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, at_most, &count,
+                                   static_cast<void*>(raws.data())));
     found.erase(found.begin() + lesser(count, at_most), found.end());
     return found;
   }
@@ -145,7 +147,6 @@ class Descriptor {
   static constexpr auto type_for(const float*) { return CUDNN_TYPE_FLOAT; }
   static constexpr auto type_for(const double*) { return CUDNN_TYPE_DOUBLE; }
   static constexpr auto type_for(void* const*) { return CUDNN_TYPE_VOID_PTR; }
-  static constexpr auto type_for(const cudnnHandle_t*) { return CUDNN_TYPE_HANDLE; }
   static constexpr auto type_for(const cudnnDataType_t*) { return CUDNN_TYPE_DATA_TYPE; }
   static constexpr auto type_for(const cudnnConvolutionMode_t*) { return CUDNN_TYPE_CONVOLUTION_MODE; }
   static constexpr auto type_for(const cudnnPointwiseMode_t*) { return CUDNN_TYPE_POINTWISE_MODE; }

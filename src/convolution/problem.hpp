@@ -22,7 +22,9 @@ struct Geometry {
   MARVIN_HOST_DEVICE Index group_in() const { return in_channels / groups; }
   MARVIN_HOST_DEVICE Index group_out() const { return out_channels / groups; }
   MARVIN_HOST_DEVICE Index filter_size() const { return window.taps.positions * group_in(); }
-  double flops() const { return 2 * static_cast<double>(out_rows() * out_channels) * static_cast<double>(filter_size()); }
+  double flops() const {
+    return 2 * static_cast<double>(out_rows() * out_channels) * static_cast<double>(filter_size());
+  }
 };
 
 // The one of the three tensors that is computed from the other two.
@@ -62,8 +64,9 @@ struct Problem : Geometry {
     return text(unknown == Unknown::Output  ? "output "
                 : unknown == Unknown::Input ? "input "
                                             : "filter ",
-                items, 'x', in_channels, "->", out_channels, '/', groups, ' ', window, e.accumulate ? " accumulate" : "",
-                e.addend ? " addend" : "", e.bias ? " bias" : "", e.rectify ? " rectify" : "", e.gate ? " gate" : "");
+                items, 'x', in_channels, "->", out_channels, '/', groups, ' ', window,
+                e.accumulate ? " accumulate" : "", e.addend ? " addend" : "", e.bias ? " bias" : "",
+                e.rectify ? " rectify" : "", e.gate ? " gate" : "");
   }
 };
 

@@ -6,7 +6,8 @@
 namespace marvin::reference {
 
 // The k-th of the products that make up the result at (row, column).
-MARVIN_HOST_DEVICE inline ComputeT product(const Problem& p, const Operands& operands, Index row, Index column, Index k) {
+MARVIN_HOST_DEVICE inline ComputeT product(const Problem& p, const Operands& operands, Index row, Index column,
+                                           Index k) {
   const Window& window = p.window;
   if (p.unknown == Unknown::Input) {
     const Index tap = k / p.group_out();
@@ -27,7 +28,8 @@ MARVIN_HOST_DEVICE inline ComputeT product(const Problem& p, const Operands& ope
 }
 
 // Of the pack at `cell`, the products first, first + step, and so on.
-MARVIN_HOST_DEVICE inline Pack partial_sum(const Problem& p, const Operands& operands, Cell cell, Index first, Index step) {
+MARVIN_HOST_DEVICE inline Pack partial_sum(const Problem& p, const Operands& operands, Cell cell, Index first,
+                                           Index step) {
   Pack sum{};
   for (int lane = 0; lane < kLanes; ++lane) {
     // A filter's packs run on across its rows, whose length need not be a whole number of them.
@@ -63,7 +65,8 @@ struct WholeKernel {
   }
 };
 
-inline Plan restore(const Device& /*device*/, const Problem& problem, Constraints /*constraints*/, const std::string& recipe) {
+inline Plan restore(const Device& /*device*/, const Problem& problem, Constraints /*constraints*/,
+                    const std::string& recipe) {
   return {recipe, 0, [problem](const Queue& queue, const Operands& operands, char* /*workspace*/) {
             const Grid packs = packs_of(problem);
             launch_teams(queue, {packs.count(), problem.depth()}, WholeKernel{problem, operands, packs.columns});

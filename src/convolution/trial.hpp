@@ -58,7 +58,10 @@ struct ReadSamplesKernel {
 class Trial {
  public:
   Trial(const Device& device, const Problem& problem, Index workspace)
-      : device_(device), problem_(problem), workspace_(device.allocate(workspace)), found_(device.allocate(sizeof expected_)) {
+      : device_(device),
+        problem_(problem),
+        workspace_(device.allocate(workspace)),
+        found_(device.allocate(sizeof expected_)) {
     const Epilogue& epilogue = problem.epilogue;
     operands_ = {.x = noise(problem.in_rows() * problem.in_channels),
                  .w = noise(problem.out_channels * problem.filter_size()),
@@ -70,7 +73,8 @@ class Trial {
     const SumPlan plan({samples().spread, Samples::kCount}, device);
     const Memory partials = device.allocate(plan.chunks * Index{sizeof expected_});
     const Memory arrivals = device.allocate(plan.tiles * Index{sizeof(unsigned)});
-    launch_sums({&device}, plan, reinterpret_cast<Pack*>(partials.get()), reinterpret_cast<unsigned*>(arrivals.get()), samples(), samples());
+    launch_sums({&device}, plan, reinterpret_cast<Pack*>(partials.get()), reinterpret_cast<unsigned*>(arrivals.get()),
+                samples(), samples());
     device.copy(expected_.data(), found_.get(), sizeof expected_);
   }
 
@@ -107,17 +111,20 @@ class Trial {
 
  private:
   StorageT* noise(Index count) {
-    auto* data = reinterpret_cast<StorageT*>(memory_.emplace_back(device_.allocate(count * Index{sizeof(StorageT)})).get());
+    auto* data =
+        reinterpret_cast<StorageT*>(memory_.emplace_back(device_.allocate(count * Index{sizeof(StorageT)})).get());
     launch_each({&device_}, {count / kLanes}, NoiseKernel{Random{}.fork(std::ssize(memory_)), data});
     return data;
   }
 
   void reset_result() {
-    launch_each({&device_}, {problem_.result_count() / kLanes}, NoiseKernel{Random{}, operands_.result(problem_.unknown)});
+    launch_each({&device_}, {problem_.result_count() / kLanes},
+                NoiseKernel{Random{}, operands_.result(problem_.unknown)});
   }
 
   Samples samples() const {
-    return {problem_, operands_, reference::packs_of(problem_), lesser<Index>(problem_.depth(), 4096), reinterpret_cast<Pack*>(found_.get())};
+    return {problem_, operands_, reference::packs_of(problem_), lesser<Index>(problem_.depth(), 4096),
+            reinterpret_cast<Pack*>(found_.get())};
   }
 
   void run(const Plan& plan, const Queue& queue) const { plan.run(queue, operands_, workspace_.get()); }

@@ -33,7 +33,10 @@ class Tuner {
   };
 
   Tuner(const Device& device, const Options& options)
-      : device_(device), console_(*options.console), constraints_{options.deterministic, options.tf32}, cache_(context()) {}
+      : device_(device),
+        console_(*options.console),
+        constraints_{options.deterministic, options.tf32},
+        cache_(context()) {}
 
   // The answers are keyed by Problem::key().
   std::map<std::string, Choice> choose(const std::vector<Problem>& problems) {
@@ -117,7 +120,8 @@ class Tuner {
     choice.plan.awaits_inputs = false;
     choice.plan.run = [problem, bare = choice.plan.run](const Queue& queue, const Operands& operands, char* workspace) {
       bare(queue, operands, workspace);
-      launch_each(queue, reference::packs_of(problem), EpilogueKernel{problem.epilogue, operands, operands.result(problem.unknown)});
+      launch_each(queue, reference::packs_of(problem),
+                  EpilogueKernel{problem.epilogue, operands, operands.result(problem.unknown)});
     };
     return choice;
   }
@@ -130,7 +134,8 @@ class Tuner {
         if (!stored || !stored->starts_with(heading)) continue;
         attempt([&] {
           const Problem part = part_for_engine(contest.problem, fused);
-          contest.winner = {engine, fused, engine->restore(device_, part, constraints_, stored->substr(heading.size()))};
+          contest.winner = {engine, fused,
+                            engine->restore(device_, part, constraints_, stored->substr(heading.size()))};
         });
       }
     }
@@ -154,7 +159,8 @@ class Tuner {
   void decide(Contest& contest) const {
     const Problem& problem = contest.problem;
     std::vector<Candidate> candidates = std::move(contest.candidates);
-    std::erase_if(candidates, [](const Candidate& c) { return !c.plan.run || c.plan.workspace > Constraints::kWorkspace; });
+    std::erase_if(candidates,
+                  [](const Candidate& c) { return !c.plan.run || c.plan.workspace > Constraints::kWorkspace; });
     Index workspace = 0;
     for (const Candidate& candidate : candidates) workspace = greater(workspace, candidate.plan.workspace);
     Trial trial(device_, problem, workspace);
@@ -162,7 +168,9 @@ class Tuner {
     double best = std::numeric_limits<double>::infinity();
     std::multimap<double, const Candidate*> ranking;
     for (Candidate& candidate : candidates) {
-      const auto time = [&] { candidate.milliseconds = trial.milliseconds(with_epilogue(problem, candidate).plan, best); };
+      const auto time = [&] {
+        candidate.milliseconds = trial.milliseconds(with_epilogue(problem, candidate).plan, best);
+      };
       if (!constraints_.deterministic && !attempt(time)) continue;
       best = lesser(best, candidate.milliseconds);
       ranking.emplace(candidate.milliseconds, &candidate);
@@ -173,19 +181,25 @@ class Tuner {
     std::string log;
     std::set<std::string> seen;
     for (const auto& [milliseconds, candidate] : ranking) {
-      std::string n = candidate->name() + (candidate->engine == &cudnn::kEngine && candidate->plan.recipe.size() > 9 ? "(rt)" : "");
-      if (seen.insert(n).second) log += text(' ', n, candidate->plan.recipe.size() < 9 ? "#" + candidate->plan.recipe : "", '=', fixed_text(milliseconds * 1000, 1));
+      std::string n =
+          candidate->name() + (candidate->engine == &cudnn::kEngine && candidate->plan.recipe.size() > 9 ? "(rt)" : "");
+      if (seen.insert(n).second)
+        log += text(' ', n, candidate->plan.recipe.size() < 9 ? "#" + candidate->plan.recipe : "", '=',
+                    fixed_text(milliseconds * 1000, 1));
     }
     for (const auto& [milliseconds, candidate] : ranking) {
       bool right = false;
-      attempt([&, candidate = candidate] { right = trial.is_right(with_epilogue(problem, *candidate).plan, constraints_); });
+      attempt([&, candidate = candidate] {
+        right = trial.is_right(with_epilogue(problem, *candidate).plan, constraints_);
+      });
       if (!right) log += " WRONG:" + candidate->name();
       if (!right) continue;
       contest.winner = *candidate;
       cache_.store(problem.key(), contest.winner.name() + '\n' + contest.winner.plan.recipe);
       break;
     }
-    if (std::getenv("MARVIN_X_LOG")) fprintf(stderr, "%s |%d|%s\n", problem.key().c_str(), (int)candidates.size(), log.c_str());
+    if (std::getenv("MARVIN_X_LOG"))
+      fprintf(stderr, "%s |%d|%s\n", problem.key().c_str(), (int)candidates.size(), log.c_str());
   }
 
   const Device& device_;

@@ -88,8 +88,8 @@ struct Window {
 
   friend std::ostream& operator<<(std::ostream& stream, const Window& w) {
     return stream << w.input.shape() << w.output.shape() << " window" << w.taps.shape() << " stride"
-                  << Shape(w.stride, w.stride + kAxes) << " padding" << Shape(w.padding, w.padding + kAxes) << " dilation"
-                  << Shape(w.dilation, w.dilation + kAxes);
+                  << Shape(w.stride, w.stride + kAxes) << " padding" << Shape(w.padding, w.padding + kAxes)
+                  << " dilation" << Shape(w.dilation, w.dilation + kAxes);
   }
 };
 
@@ -127,7 +127,8 @@ struct WindowSettings {
       found.push_back(sizing == Sizing::Transposed ? (given[axis] - 1) * step + span - 2 * border
                       : room < 0                   ? 0
                                                    : room / step + 1);
-      if (found.back() < 1) fail("the window ", size, " with padding ", padding, " does not fit the input's size ", given);
+      if (found.back() < 1)
+        fail("the window ", size, " with padding ", padding, " does not fit the input's size ", given);
     }
     found.check_limits();
     window.taps = Extent(taps);

@@ -31,7 +31,7 @@ class CudaGraph {
     const Graph graph = end_capture(stream.get());
     check(graph ? cudaSuccess : cudaErrorStreamCaptureInvalidated, "recording a graph");
     for (std::size_t i = 0; device.properties().major >= 9 && i < tasks.size(); ++i) {
-      if (tasks[i].awaits_inputs && !std::getenv("MARVIN_X_NO_PDL")) let_start_early(graph.get(), tasks, ends, i);
+      if (tasks[i].awaits_inputs) let_start_early(graph.get(), tasks, ends, i);
     }
     cudaGraphExec_t executable = nullptr;
     check(cudaGraphInstantiate(&executable, graph.get()), "instantiating a graph");
@@ -98,7 +98,8 @@ class CudaGraph {
     if (after.empty() || ends[task].size() != 1) return;
     const Nodes& from = ends[*std::max_element(after.begin(), after.end())];
     cudaGraphNodeType type{};
-    if (from.size() != 1 || cudaGraphNodeGetType(from[0], &type) != cudaSuccess || type != cudaGraphNodeTypeKernel) return;
+    if (from.size() != 1 || cudaGraphNodeGetType(from[0], &type) != cudaSuccess || type != cudaGraphNodeTypeKernel)
+      return;
     cudaGraphEdgeData edge{};
     edge.from_port = cudaGraphKernelNodePortProgrammatic;
     edge.type = cudaGraphDependencyTypeProgrammatic;

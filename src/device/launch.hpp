@@ -107,7 +107,8 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 template <class Kernel>
-__global__ void __launch_bounds__(kBlockThreads) team_kernel(Index rows, int shift, const __grid_constant__ Kernel kernel) {
+__global__ void __launch_bounds__(kBlockThreads)
+    team_kernel(Index rows, int shift, const __grid_constant__ Kernel kernel) {
   const Team team{thread_index() >> shift, static_cast<int>(threadIdx.x) & ((1 << shift) - 1), 1 << shift};
   await_inputs();
   if (team.row < rows) kernel(team);

@@ -46,7 +46,8 @@ class GraphBuilder {
   }
 
   bool has_losses() const {
-    return std::any_of(uses_.begin(), uses_.end(), [&](const Use& use) { return use.out.empty() && !skipped_.contains(use.entry); });
+    return std::any_of(uses_.begin(), uses_.end(),
+                       [&](const Use& use) { return use.out.empty() && !skipped_.contains(use.entry); });
   }
 
   std::unique_ptr<Graph> build() {
@@ -90,7 +91,8 @@ class GraphBuilder {
     }
     const auto require = [&](const std::string& name, const Names& known, const char* kind) {
       if (contains(known, name)) return;
-      fail(printable(model_.file.path()), " has no ", kind, quote(name), " in the ", phase, " phase", nearest_hint(name, known));
+      fail(printable(model_.file.path()), " has no ", kind, quote(name), " in the ", phase, " phase",
+           nearest_hint(name, known));
     };
     for (const std::string& name : goal_.kept) require(name, all, "response ");
     for (const auto& [name, file] : model_.options.inputs) require(name, from_data, "data response ");
@@ -127,8 +129,9 @@ class GraphBuilder {
       for (const std::string& name : use->out) {
         if (wanted.erase(name) == 0) use->unread.push_back(name);
       }
-      use->needed = use->out.empty() ? goal_.losses && !skipped_.contains(use->entry)
-                                     : use->unread.size() < use->out.size() || (goal_.every_layer && !use->entry->is_data());
+      use->needed = use->out.empty()
+                        ? goal_.losses && !skipped_.contains(use->entry)
+                        : use->unread.size() < use->out.size() || (goal_.every_layer && !use->entry->is_data());
       if (use->needed) wanted.insert(use->in.begin(), use->in.end());
     }
   }
@@ -153,8 +156,8 @@ class GraphBuilder {
   [[noreturn]] void refuse_input(const Graph& graph, const std::string& name) const {
     Names known;
     for (const auto& [other, value] : graph.responses) known.push_back(other);
-    fail("no earlier layer of the ", goal_.data_phase == Training ? "Training" : "Testing", " phase produces its input ",
-         quote(name), nearest_hint(name, known));
+    fail("no earlier layer of the ", goal_.data_phase == Training ? "Training" : "Testing",
+         " phase produces its input ", quote(name), nearest_hint(name, known));
   }
 
   void keep(Graph& graph, const std::string& name) const {

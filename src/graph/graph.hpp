@@ -69,7 +69,9 @@ class Graph {
   bool trains() const { return phase == Training; }
   Value* clock() { return model.clock(phase); }
 
-  Value* add_value(const Format& format, std::string name = "") { return &values.emplace_back(format, std::move(name)); }
+  Value* add_value(const Format& format, std::string name = "") {
+    return &values.emplace_back(format, std::move(name));
+  }
 
   Value* lasting(const Format& format) {
     Value* value = add_value(format);
@@ -91,7 +93,9 @@ class Graph {
   Value* table(Index count, std::function<std::vector<T>()> make) {
     Value* value = lasting(Format::array<T>(count));
     value->constant = true;
-    value->initialise = [make](const Device& device, Value& self) { device.copy(self.start, make().data(), self.bytes()); };
+    value->initialise = [make](const Device& device, Value& self) {
+      device.copy(self.start, make().data(), self.bytes());
+    };
     return value;
   }
 
@@ -112,7 +116,8 @@ class Graph {
   }
 
   // Connects a layer whose inputs are set, and puts it before `position`. Null in `wanted` leaves that output out.
-  Layer* insert(Layers::iterator position, std::unique_ptr<Layer> layer, const std::vector<const std::string*>& wanted) {
+  Layer* insert(Layers::iterator position, std::unique_ptr<Layer> layer,
+                const std::vector<const std::string*>& wanted) {
     const auto outer = std::exchange(insertion_, position);
     for (std::size_t i = 0; i < layer->in.size(); ++i) layer->in[i] = in_layout(layer->in[i], layer->wants(i), *layer);
     for (const std::string* name : wanted) layer->out.push_back(name ? output_of(*layer, *name) : nullptr);
@@ -152,7 +157,9 @@ class Graph {
     for (Value& value : values) value.consumers.clear();
     for (auto layer = layers.end(); layer != layers.begin();) {
       const std::vector<Value*>& out = (*--layer)->out;
-      const auto is_read = [&](Value* value) { return value && value->producer == layer->get() && !value->consumers.empty(); };
+      const auto is_read = [&](Value* value) {
+        return value && value->producer == layer->get() && !value->consumers.empty();
+      };
       if (!out.empty() && std::none_of(out.begin(), out.end(), is_read)) {
         dropped_.splice(dropped_.end(), layers, layer++);
         continue;

@@ -22,7 +22,7 @@ class Model {
   std::map<std::pair<int, int>, Parameter> parameters;  // By layer, then in the order declared.
   Index weights_version = 0;
   Index data_budget = 0;  // The bytes of data sets that may stay on the GPU.
-  bool partial = false;  // Layers were left out, so a weight file may well match none of the rest.
+  bool partial = false;   // Layers were left out, so a weight file may well match none of the rest.
 
   Model(const std::string& path, Options chosen) : options(std::move(chosen)), file(path, options) {
     // The host uses these even where no step does.
@@ -55,7 +55,8 @@ class Model {
 
   Parameter& declare(const LayerEntry& layer, const ParameterSpec& spec) {
     int position = 0;
-    for (auto known = parameters.find({layer.index, 0}); known != parameters.end() && known->second.layer == &layer; ++known) {
+    for (auto known = parameters.find({layer.index, 0}); known != parameters.end() && known->second.layer == &layer;
+         ++known) {
       ++position;
       Parameter& parameter = known->second;
       if (parameter.suffix != spec.suffix) continue;

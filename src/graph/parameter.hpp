@@ -12,9 +12,9 @@ struct ParameterSpec {
   std::string suffix;  // The record is named "<layer>.<suffix>".
   Format format;       // As the layer's kernels read it: StorageT, or ComputeT.
   ParameterSettings settings{};
-  Shape file_shape{};        // Where it is not the format's.
-  bool statistic = false;    // A running average. Its "gradient" is the batch's value. Files may lack it.
-  bool bare_name = false;    // The original names the record by the suffix alone.
+  Shape file_shape{};      // Where it is not the format's.
+  bool statistic = false;  // A running average. Its "gradient" is the batch's value. Files may lack it.
+  bool bare_name = false;  // The original names the record by the suffix alone.
 };
 
 struct FillKernel {
@@ -69,7 +69,8 @@ struct Parameter : ParameterSpec {
   bool is_meaningful() const { return !statistic || loaded || trained; }
 
   void fill(const Device& device, Random random) const {
-    const FillKernel kernel{settings, static_cast<double>(file_shape.item_size()), random, DenseOrder(master), master.out()};
+    const FillKernel kernel{settings, static_cast<double>(file_shape.item_size()), random, DenseOrder(master),
+                            master.out()};
     launch_each({&device}, DenseOrder::grid(master.shape), kernel);
     refresh_copy(device);
   }

@@ -26,7 +26,9 @@ struct UploadKernel {
   DenseOrder order;
   Out target;
 
-  MARVIN_HOST_DEVICE void operator()(Cell cell) const { target.put(order(cell), load_as<ComputeT>(element, record, cell)); }
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
+    target.put(order(cell), load_as<ComputeT>(element, record, cell));
+  }
 };
 
 struct DownloadKernel {
@@ -45,7 +47,8 @@ inline void upload(const Device& device, const Record& record, const Value& valu
     device.copy_later(staged.get(), record.data, record.bytes());
   }
   const void* source = staged ? staged.get() : record.data;
-  launch_each({&device}, DenseOrder::grid(value.shape), UploadKernel{record.element, source, DenseOrder(value), value.out()});
+  launch_each({&device}, DenseOrder::grid(value.shape),
+              UploadKernel{record.element, source, DenseOrder(value), value.out()});
   device.wait();
 }
 

@@ -80,7 +80,8 @@ inline void load_weights(Model& model, const std::string& path) {
     std::array<Shape, 2> shapes{record->shape, parameter.file_shape};
     for (Shape& shape : shapes) std::erase(shape, 1);
     if (shapes[0] == shapes[1]) continue;
-    model.notice_once(text(quote(path), ": warning: ", quote(record->name), " is ", record->shape, "; loaded in order as ", parameter.file_shape));
+    model.notice_once(text(quote(path), ": warning: ", quote(record->name), " is ", record->shape,
+                           "; loaded in order as ", parameter.file_shape));
   }
   if (matches.empty() && !model.parameters.empty() && !model.partial) {
     fail(quote(path), ": none of its ", records.size(), " tensors matches the net. ",
@@ -98,7 +99,8 @@ inline std::string missing_weights(const Model& model) {
   constexpr std::size_t kShown = 8;
   Names missing;
   for (const auto& [key, parameter] : model.parameters) {
-    if (!parameter.loaded && !parameter.statistic) missing.push_back(text(quote(parameter.name), ' ', parameter.file_shape));
+    if (!parameter.loaded && !parameter.statistic)
+      missing.push_back(text(quote(parameter.name), ' ', parameter.file_shape));
   }
   const std::string more = missing.size() > kShown ? text(" and ", missing.size() - kShown, " more") : "";
   missing.resize(lesser(missing.size(), kShown));

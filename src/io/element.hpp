@@ -14,7 +14,20 @@ namespace marvin {
 
 // The first thirteen are numbered as in tensor files. No file holds BFloat16.
 enum class Element : std::uint8_t {
-  Half, Float, Double, UInt8, UInt16, UInt32, UInt64, Int8, Int16, Int32, Int64, Char, Bool, BFloat16
+  Half,
+  Float,
+  Double,
+  UInt8,
+  UInt16,
+  UInt32,
+  UInt64,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  Char,
+  Bool,
+  BFloat16
 };
 
 struct ElementInfo {

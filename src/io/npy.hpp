@@ -48,7 +48,8 @@ inline Record in_row_major_little_endian(const Record& stored, bool column_major
 inline Record parse(std::string_view bytes) {
   ByteReader reader(bytes);
   const char version = reader.take(kMagic.size() + 2, "the version")[kMagic.size()];
-  const Index length = version == 1 ? reader.read<std::uint16_t>("the header") : reader.read<std::uint32_t>("the header");
+  const Index length =
+      version == 1 ? reader.read<std::uint16_t>("the header") : reader.read<std::uint32_t>("the header");
   const Json header = parse_header(reader.take(length, "the header"));
   const Json* type = header.find("descr");
   const Json* order = header.find("fortran_order");

@@ -49,7 +49,8 @@ inline std::vector<Record> parse_records(std::string_view bytes, std::size_t at_
   ByteReader reader(bytes);
   // Some feature files end in zero bytes.
   while (records.size() < at_most && reader.rest().find_first_not_of('\0') != std::string_view::npos) {
-    records.push_back(at_place(text("byte ", bytes.size() - reader.rest().size()), [&] { return parse_record(reader); }));
+    records.push_back(
+        at_place(text("byte ", bytes.size() - reader.rest().size()), [&] { return parse_record(reader); }));
   }
   if (records.empty()) fail("it holds only zero bytes");
   return records;

@@ -12,7 +12,9 @@ struct Nonlinearity {
   ComputeT slope = static_cast<ComputeT>(0.01);
 
   static MARVIN_HOST_DEVICE ComputeT sigmoid(ComputeT x) { return 1 / (1 + std::exp(-x)); }
-  static MARVIN_HOST_DEVICE ComputeT normal_below(ComputeT x) { return std::erfc(x * static_cast<ComputeT>(-0.7071067811865476)) / 2; }
+  static MARVIN_HOST_DEVICE ComputeT normal_below(ComputeT x) {
+    return std::erfc(x * static_cast<ComputeT>(-0.7071067811865476)) / 2;
+  }
   static MARVIN_HOST_DEVICE ComputeT up_to_six(ComputeT x) { return lesser<ComputeT>(greater<ComputeT>(x, 0), 6); }
 
   // NaN stays NaN.
@@ -42,7 +44,9 @@ struct Nonlinearity {
       case Mode::TanH: MARVIN_EACH_LANE(i) dy[i] *= 1 - v[i] * v[i]; break;
       case Mode::LeakyReLU: MARVIN_EACH_LANE(i) dy[i] *= v[i] > 0 ? 1 : slope; break;
       case Mode::ReLU6: MARVIN_EACH_LANE(i) dy[i] = v[i] > 0 && v[i] < 6 ? dy[i] : 0; break;
-      case Mode::GELU: MARVIN_EACH_LANE(i) dy[i] *= normal_below(v[i]) + v[i] * kNormalPeak * std::exp(-v[i] * v[i] / 2); break;
+      case Mode::GELU:
+        MARVIN_EACH_LANE(i) dy[i] *= normal_below(v[i]) + v[i] * kNormalPeak * std::exp(-v[i] * v[i] / 2);
+        break;
       case Mode::SiLU: MARVIN_EACH_LANE(i) dy[i] *= sigmoid(v[i]) * (1 + v[i] * (1 - sigmoid(v[i]))); break;
       case Mode::HardSwish: MARVIN_EACH_LANE(i) dy[i] *= v[i] <= -3 ? 0 : v[i] >= 3 ? 1 : (2 * v[i] + 3) / 6; break;
     }
@@ -54,7 +58,8 @@ struct Activation : Layer {
   Nonlinearity function;
 
   void describe(Attributes& attributes) override {
-    attributes.choose("mode", function.mode, {"ReLU", "Sigmoid", "TanH", "LeakyReLU", "ReLU6", "GELU", "SiLU", "HardSwish"},
+    attributes.choose("mode", function.mode,
+                      {"ReLU", "Sigmoid", "TanH", "LeakyReLU", "ReLU6", "GELU", "SiLU", "HardSwish"},
                       {.doc = "The function. GELU is the exact one, by the error function."});
     attributes.add("slope", function.slope, {.doc = "LeakyReLU's factor for negative inputs.", .min = 0});
   }
@@ -70,7 +75,9 @@ struct Activation : Layer {
     dx.put(cell, function.backward(v[cell], dy[cell]));
   }
 
-  void forward(Steps& steps) override { steps.each<apply>(in[0]->packs(), function, in[0]->shape.channels(), in[0], out[0]); }
+  void forward(Steps& steps) override {
+    steps.each<apply>(in[0]->packs(), function, in[0]->shape.channels(), in[0], out[0]);
+  }
 
   void backward(Steps& steps) override {
     Value* known = function.derives_from_output() ? out[0] : in[0];

@@ -22,11 +22,14 @@ struct Convolution : Linear {
 
   void describe(Attributes& attributes) override {
     constexpr double kMax = WindowSettings::kLargest;
-    attributes.add("window", window.size, {.doc = "The filter's size per spatial axis.", .min = 1, .max = kMax, .required = "[3, 3]"});
+    attributes.add("window", window.size,
+                   {.doc = "The filter's size per spatial axis.", .min = 1, .max = kMax, .required = "[3, 3]"});
     attributes.add("stride", window.stride, {.doc = "The step between windows.", .min = 1, .max = kMax});
     attributes.add("padding", window.padding, {.doc = "Zeros on both sides of each axis.", .min = 0, .max = kMax});
-    attributes.add("upscale", window.dilation, {.doc = "Dilation: the step between taps.", .min = 1, .max = kMax, .alias = "dilation"});
-    attributes.add("group", group, {.doc = "Independent groups of channels; as many as channels is depthwise.", .min = 1});
+    attributes.add("upscale", window.dilation,
+                   {.doc = "Dilation: the step between taps.", .min = 1, .max = kMax, .alias = "dilation"});
+    attributes.add("group", group,
+                   {.doc = "Independent groups of channels; as many as channels is depthwise.", .min = 1});
     Linear::describe(attributes);
     attributes.ignore({"fwdAlgo", "bwdDataAlgo", "bwdFilterAlgo"});
   }
@@ -35,7 +38,8 @@ struct Convolution : Linear {
     using Sizing = WindowSettings::Sizing;
     const Shape& input = in[kData]->shape;
     if (input.channels() % group != 0 || num_output % group != 0) {
-      fail("\"group\" is ", group, ", which must divide both the ", input.channels(), " input channels and the ", num_output, " outputs");
+      fail("\"group\" is ", group, ", which must divide both the ", input.channels(), " input channels and the ",
+           num_output, " outputs");
     }
     const int rank = input.spatial().rank();
     const Window slide = window.over(input.spatial(), transposed ? Sizing::Transposed : Sizing::RoundDown);
@@ -60,7 +64,9 @@ struct Convolution : Linear {
   Rearrange block_diagonal(const Shape& grouped) const {
     const Format whole = filters(grouped.with(1, grouped.channels() * group));
     return {whole, [strides = whole.strides(), outputs = grouped.items() / group, inputs = grouped.channels()](
-                       Index filter, Index channel, Index tap) { return strides(filter, filter / outputs * inputs + channel, tap); }};
+                       Index filter, Index channel, Index tap) {
+              return strides(filter, filter / outputs * inputs + channel, tap);
+            }};
   }
 };
 
@@ -69,9 +75,11 @@ struct Deconvolution : Convolution {
 };
 
 inline const Register<Convolution> kConvolution{
-    "Convolution", {.doc = "Cross-correlates 1, 2 or 3 spatial axes with learned filters. The output size rounds down."}};
+    "Convolution",
+    {.doc = "Cross-correlates 1, 2 or 3 spatial axes with learned filters. The output size rounds down."}};
 
 inline const Register<Deconvolution> kDeconvolution{
-    "Deconvolution", {.doc = "The transpose of Convolution. The output size is (input - 1) * stride + window - 2 * padding."}};
+    "Deconvolution",
+    {.doc = "The transpose of Convolution. The output size is (input - 1) * stride + window - 2 * padding."}};
 
 }  // namespace marvin

@@ -10,8 +10,8 @@ namespace marvin {
 struct DataLayer : Layer {
   // All the items of one output.
   struct Column {
-    Record items;        // Without data, read() supplies them.
-    std::string file{};  // For messages.
+    Record items;         // Without data, read() supplies them.
+    std::string file{};   // For messages.
     bool random = false;  // Made up, for --shape.
   };
 
@@ -44,11 +44,20 @@ struct DataLayer : Layer {
   void describe(Attributes& attributes) override {
     attributes.add("batch_size", batch_size, {.doc = "Items in a batch.", .min = 1, .max = kMaxAxis});
     attributes.add("random", shuffles, {.doc = "Shuffles for each pass of training. Testing is always in order."});
-    attributes.add("file_mean", mean_files, {.doc = "Per output, a file with one item, of the full or the cropped size, to subtract."});
+    attributes.add("file_mean", mean_files,
+                   {.doc = "Per output, a file with one item, of the full or the cropped size, to subtract."});
     attributes.add("scale", scales, {.doc = "Per output, a factor that follows."});
     attributes.add("mean", means, {.doc = "Per output, a number to subtract last."});
-    attributes.add("size_crop", crop, {.doc = "Crops the outputs that have the first one's spatial size: at random in training, centrally in testing.", .min = 1, .max = WindowSettings::kLargest});
-    attributes.add("crop_padding", crop_padding, {.doc = "Zeros around each item that a random crop may reach into.", .min = 0, .max = WindowSettings::kLargest});
+    attributes.add(
+        "size_crop", crop,
+        {.doc =
+             "Crops the outputs that have the first one's spatial size: at random in training, centrally in testing.",
+         .min = 1,
+         .max = WindowSettings::kLargest});
+    attributes.add("crop_padding", crop_padding,
+                   {.doc = "Zeros around each item that a random crop may reach into.",
+                    .min = 0,
+                    .max = WindowSettings::kLargest});
     attributes.add("mirror", mirrors, {.doc = "In training, flips half of those items along the second spatial axis."});
     attributes.add("stream", streams, {.doc = "Reads batches from the host even if the data would fit on the GPU."});
   }
@@ -65,8 +74,8 @@ struct DataLayer : Layer {
     source = &graph.sources.emplace_back(Source{entry, first.items(), batch_size});
     if (!graph.trains()) source->real_items = graph.add_value(Format::array<Index>(1));
     if (graph.trains() && !shuffles && !wraps && first.items() > batch_size && first.items() % batch_size != 0) {
-      graph.model.notice_once(text(entry->place(), ": warning: without shuffling, the last ", first.items() % batch_size,
-                                   " items are left over and never trained on"));
+      graph.model.notice_once(text(entry->place(), ": warning: without shuffling, the last ",
+                                   first.items() % batch_size, " items are left over and never trained on"));
     }
     gathers.resize(out.size());
     mean_values.resize(out.size());
@@ -81,14 +90,16 @@ struct DataLayer : Layer {
   void open_columns(Model& model) {
     const Options& options = model.options;
     const Names& names = entry->out;
-    const auto shaped = std::find_if(names.begin(), names.end(), [&](const std::string& name) { return options.shapes.contains(name); });
+    const auto shaped = std::find_if(names.begin(), names.end(),
+                                     [&](const std::string& name) { return options.shapes.contains(name); });
     columns.resize(out.size());
     for (std::size_t i = 0; i < out.size(); ++i) {
       if (!out[i]) continue;
       if (options.inputs.contains(names[i])) {
         columns[i] = {read_tensor(options.inputs.at(names[i])), options.inputs.at(names[i])};
       } else if (shaped != names.end()) {
-        columns[i] = made_up(options.shapes.at(*shaped), options.shapes.contains(names[i]) ? options.shapes.at(names[i]) : Shape{});
+        columns[i] = made_up(options.shapes.at(*shaped),
+                             options.shapes.contains(names[i]) ? options.shapes.at(names[i]) : Shape{});
       } else {
         columns[i] = open(model, i);
       }
@@ -96,7 +107,8 @@ struct DataLayer : Layer {
       if (shape.empty() || shape.count() == 0) fail(quote(columns[i].file), " holds no items: its shape is ", shape);
       shape = shape.extended_to(greater(2, shape.item_size() == 1 ? leading().items.shape.rank() : 0));
       if (shape.items() == leading().items.shape.items()) continue;
-      fail(quote(columns[i].file), " has ", shape.items(), " items, but ", quote(leading().file), " has ", leading().items.shape.items());
+      fail(quote(columns[i].file), " has ", shape.items(), " items, but ", quote(leading().file), " has ",
+           leading().items.shape.items());
     }
   }
 
@@ -117,7 +129,8 @@ struct DataLayer : Layer {
     const bool is_image = spatial == leading().items.shape.spatial() && (i == 0 || spatial.count() > 1);
     if (is_image && !crop.empty()) shape = {batch_size, shape.channels(), cropped(spatial)};
     gather = {items.element, items.shape.item_size(), shape.item_size()};
-    gather.reshapes = is_image && !spatial.empty() && (shape.spatial() != spatial || (graph.trains() && (mirrors || crop_padding != Shape{0})));
+    gather.reshapes = is_image && !spatial.empty() &&
+                      (shape.spatial() != spatial || (graph.trains() && (mirrors || crop_padding != Shape{0})));
     if (gather.reshapes) set_up_crop(gather, spatial, shape.spatial());
     if (i < scales.size()) gather.scale = scales[i];
     if (i < means.size()) gather.mean = means[i];
@@ -138,7 +151,8 @@ struct DataLayer : Layer {
 
   void set_up_crop(Gather& gather, const Shape& stored, const Shape& wanted) {
     const int rank = stored.rank();
-    if (crop_padding.rank() != 1 && crop_padding.rank() != rank) fail("\"crop_padding\" is ", crop_padding, ", for ", rank, " spatial axes");
+    if (crop_padding.rank() != 1 && crop_padding.rank() != rank)
+      fail("\"crop_padding\" is ", crop_padding, ", for ", rank, " spatial axes");
     gather.stored = Extent(stored);
     gather.cropped = Extent(wanted);
     gather.flip_axis = kAxes - rank + lesser(1, rank - 1);
@@ -153,7 +167,8 @@ struct DataLayer : Layer {
     const Index count = mean.items.shape.count();
     gathers[i].mean_is_cropped = count == gathers[i].size;
     if (count != gathers[i].size && count != gathers[i].stored_size) {
-      fail("the mean ", quote(mean.file), " is ", mean.items.shape, ", but an item of ", quote(columns[i].file), " is ", columns[i].items.shape.from(1));
+      fail("the mean ", quote(mean.file), " is ", mean.items.shape, ", but an item of ", quote(columns[i].file), " is ",
+           columns[i].items.shape.from(1));
     }
     mean_values[i] = graph.lasting(Format::dense({count}, kCompute));
     mean_values[i]->initialise = [mean](const Device& device, Value& self) { upload(device, mean.items, self); };
@@ -181,15 +196,20 @@ struct DataLayer : Layer {
       if (columns[i].random) {
         stores[i] = graph.table<std::uint8_t>(items.bytes(), [&items] { return random_bytes(items); });
         stores[i]->name = "data/random";
-        if (items.shape.item_size() == 1 || i > 0) gathers[i].scale = 1, gathers[i].mean = 0, stores[i]->initialise = nullptr;
+        if (items.shape.item_size() == 1 || i > 0)
+          gathers[i].scale = 1, gathers[i].mean = 0, stores[i]->initialise = nullptr;
       } else if (streaming) {
         stores[i] = graph.lasting(Format::dense(items.shape.with(0, DataStream::kDepth * batch_size), items.element));
       } else if (model.device.is_gpu()) {
         stores[i] = model.shared(key_of(columns[i]), Format::dense(items.shape, items.element));
-        stores[i]->initialise = [items](const Device& device, Value& self) { device.copy(self.start, items.data, items.bytes()); };
+        stores[i]->initialise = [items](const Device& device, Value& self) {
+          device.copy(self.start, items.data, items.bytes());
+        };
       }
     }
-    if (streaming) graph.feeds.push_back(std::make_unique<DataStream>(model.device, stores, batch_size, std::bind_front(&DataLayer::stream_item, this)));
+    if (streaming)
+      graph.feeds.push_back(std::make_unique<DataStream>(model.device, stores, batch_size,
+                                                         std::bind_front(&DataLayer::stream_item, this)));
   }
 
   static std::vector<std::uint8_t> random_bytes(const Record& items) {
@@ -203,12 +223,14 @@ struct DataLayer : Layer {
     if (item == Pick::kZeros) return;
     for (std::size_t i = 0; i < targets.size(); ++i) {
       const Record& items = columns[i].items;
-      if (targets[i] && items.data) std::memcpy(std::exchange(targets[i], nullptr), items.data + item * items.item_bytes(), items.item_bytes());
+      if (targets[i] && items.data)
+        std::memcpy(std::exchange(targets[i], nullptr), items.data + item * items.item_bytes(), items.item_bytes());
     }
     read(item, order.random.fork(order.trains ? batch * batch_size + slot : item), targets);
   }
 
-  static MARVIN_HOST_DEVICE void choose(Index slot, const DataOrder& order, bool streaming, const Index* batch, Pick* picks, Index* real_items) {
+  static MARVIN_HOST_DEVICE void choose(Index slot, const DataOrder& order, bool streaming, const Index* batch,
+                                        Pick* picks, Index* real_items) {
     Pick pick = order.pick(*batch, slot);
     if (streaming && pick.item != Pick::kZeros) pick.item = *batch % DataStream::kDepth * order.batch_size + slot;
     picks[slot] = pick;
@@ -221,9 +243,13 @@ struct DataLayer : Layer {
     for (std::size_t i = 0; i < out.size(); ++i) {
       if (!out[i] || out[i]->consumers.empty()) continue;
       Gather gather = gathers[i];
-      gather.will_narrow = std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(), [](const Layer* layer) { return layer->narrows_input(); });
-      steps.each<Gather::run>({batch_size, gather.columns()}, gather, picks, stores[i], stores[i] ? nullptr : columns[i].items.data, mean_values[i], out[i],
-                              text(quote(columns[i].file), " gives the value {}, which is not finite or is too large for this build's precision"));
+      gather.will_narrow = std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(),
+                                       [](const Layer* layer) { return layer->narrows_input(); });
+      steps.each<Gather::run>(
+          {batch_size, gather.columns()}, gather, picks, stores[i], stores[i] ? nullptr : columns[i].items.data,
+          mean_values[i], out[i],
+          text(quote(columns[i].file),
+               " gives the value {}, which is not finite or is too large for this build's precision"));
     }
   }
 };

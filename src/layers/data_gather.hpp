@@ -30,7 +30,8 @@ struct Gather {
     bool inside = true;
     MARVIN_UNROLL
     for (int axis = 0; axis < kAxes; ++axis) {
-      point.at[axis] = pick.start[axis] + (pick.flip && axis == flip_axis ? cropped.size[axis] - 1 - point.at[axis] : point.at[axis]);
+      point.at[axis] = pick.start[axis] +
+                       (pick.flip && axis == flip_axis ? cropped.size[axis] - 1 - point.at[axis] : point.at[axis]);
       inside &= stored.holds(axis, point.at[axis]);
     }
     return inside ? stored.row(point) : Window::kOutside;
@@ -42,19 +43,23 @@ struct Gather {
     const auto load_all = [&](Element type) {
       MARVIN_EACH_LANE(lane) values[lane] = load_as<ComputeT>(type, items, first + greater<Index>(offsets[lane], 0));
     };
-    element == Element::UInt8 ? load_all(Element::UInt8) : element == Element::Float ? load_all(Element::Float) : load_all(element);
+    element == Element::UInt8   ? load_all(Element::UInt8)
+    : element == Element::Float ? load_all(Element::Float)
+                                : load_all(element);
     return values;
   }
 
-  static MARVIN_HOST_DEVICE void run(Cell cell, const Gather& self, const Pick* picks, const char* items, const char* mapped,
-                                     In mean_file, Out batch, Fault bad_value) {
+  static MARVIN_HOST_DEVICE void run(Cell cell, const Gather& self, const Pick* picks, const char* items,
+                                     const char* mapped, In mean_file, Out batch, Fault bad_value) {
     constexpr ComputeT kHalfOverflows = 65520;
     const Pick pick = picks[cell.row];
     const Index first = cell.column / kSpacing * kSpacing * kLanes + cell.column % kSpacing;
     Lanes<Index, kLanes> sources;
     MARVIN_EACH_LANE(lane) {
       const Index offset = first + lane * kSpacing;
-      sources[lane] = offset >= self.size || pick.item == Pick::kZeros ? Window::kOutside : self.reshapes ? self.source(pick, offset) : offset;
+      sources[lane] = offset >= self.size || pick.item == Pick::kZeros ? Window::kOutside
+                      : self.reshapes                                  ? self.source(pick, offset)
+                                                                       : offset;
     }
     const Pack values = self.load(items ? items : mapped, greater<Index>(pick.item, 0) * self.stored_size, sources);
     MARVIN_EACH_LANE(lane) {
@@ -62,9 +67,12 @@ struct Gather {
       if (offset >= self.size) continue;
       ComputeT value = 0;
       if (sources[lane] != Window::kOutside) {
-        value = (values[lane] - (mean_file ? mean_file[self.mean_is_cropped ? offset : sources[lane]] : 0)) * self.scale - self.mean;
+        value =
+            (values[lane] - (mean_file ? mean_file[self.mean_is_cropped ? offset : sources[lane]] : 0)) * self.scale -
+            self.mean;
       }
-      if (!is_finite(value) || (kStorage == Element::Half && self.will_narrow && std::abs(value) >= kHalfOverflows)) bad_value.report(value);
+      if (!is_finite(value) || (kStorage == Element::Half && self.will_narrow && std::abs(value) >= kHalfOverflows))
+        bad_value.report(value);
       batch.put(cell.row * self.size + offset, value);
     }
   }

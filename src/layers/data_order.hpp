@@ -25,7 +25,9 @@ struct DataOrder {
   int slack[kAxes] = {};   // By how much an item is larger than its crop.
   int border[kAxes] = {};  // Zeros around it, which a random crop may reach into.
 
-  MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const { return batch % divide_up(items, batch_size) * batch_size; }
+  MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const {
+    return batch % divide_up(items, batch_size) * batch_size;
+  }
   MARVIN_HOST_DEVICE Index real_items(Index batch) const { return lesser(batch_size, items - first_in_testing(batch)); }
 
   MARVIN_HOST_DEVICE Index item(Index batch, Index slot) const {

@@ -44,7 +44,8 @@ class DataStream : public Feed {
     Slot& slot = slots_[batch % kDepth];
     if (slot.batch == batch) return;
     if (slot.loading.valid()) slot.loading.wait();
-    while (slot.pinned.size() < rings_.size()) slot.pinned.push_back(device_.allocate_pinned(item_bytes(slot.pinned.size()) * batch_size_));
+    while (slot.pinned.size() < rings_.size())
+      slot.pinned.push_back(device_.allocate_pinned(item_bytes(slot.pinned.size()) * batch_size_));
     slot.batch = batch;
     slot.loading = std::async(std::launch::async, [this, &slot] { load(slot); });
   }
@@ -55,14 +56,17 @@ class DataStream : public Feed {
     parallel_for(batch_size_, 1, [&](Index begin, Index end) {
       std::vector<char*> targets(rings_.size());
       for (Index item = begin; item < end; ++item) {
-        for (std::size_t i = 0; i < rings_.size(); ++i) targets[i] = rings_[i] ? slot.pinned[i].get() + item * item_bytes(i) : nullptr;
+        for (std::size_t i = 0; i < rings_.size(); ++i)
+          targets[i] = rings_[i] ? slot.pinned[i].get() + item * item_bytes(i) : nullptr;
         read_(slot.batch, item, targets);
       }
     });
     slot.consumed.hold_up(stream_.get());
     for (std::size_t i = 0; i < rings_.size(); ++i) {
       const Index bytes = item_bytes(i) * batch_size_;
-      if (rings_[i]) device_.copy_later(rings_[i]->address() + slot.batch % kDepth * bytes, slot.pinned[i].get(), bytes, stream_.get());
+      if (rings_[i])
+        device_.copy_later(rings_[i]->address() + slot.batch % kDepth * bytes, slot.pinned[i].get(), bytes,
+                           stream_.get());
     }
     slot.arrived.set({&device_, stream_.get()});
   }

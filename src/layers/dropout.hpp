@@ -9,7 +9,8 @@ struct Dropout : Layer {
   double rate = 0.5;
 
   void describe(Attributes& attributes) override {
-    attributes.add("dropout_rate", rate, {.doc = "The chance of a zero.", .min = 0, .max = 0.999, .alias = "dropout_ratio"});
+    attributes.add("dropout_rate", rate,
+                   {.doc = "The chance of a zero.", .min = 0, .max = 0.999, .alias = "dropout_ratio"});
   }
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
@@ -48,7 +49,9 @@ struct Dropout : Layer {
     dx.put(cell, gated_by(y[cell], dy[cell]) * scale);
   }
 
-  void forward(Steps& steps) override { steps.each<drop>(in[0]->packs(), mask(steps.graph), steps.graph.clock(), in[0], out[0]); }
+  void forward(Steps& steps) override {
+    steps.each<drop>(in[0]->packs(), mask(steps.graph), steps.graph.clock(), in[0], out[0]);
+  }
 
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
@@ -59,6 +62,7 @@ struct Dropout : Layer {
 };
 
 inline const Register<Dropout> kDropout{
-    "Dropout", {.doc = "In training, zeroes each number at random and divides the rest by 1 - rate. In testing, nothing."}};
+    "Dropout",
+    {.doc = "In training, zeroes each number at random and divides the rest by 1 - rate. In testing, nothing."}};
 
 }  // namespace marvin

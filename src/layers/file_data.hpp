@@ -10,7 +10,9 @@ struct MemoryData : DataLayer {
   std::string label_file;
 
   void describe(Attributes& attributes) override {
-    attributes.add("file_data", files, {.doc = "A .tensor or .npy file for each output.", .required = R"(["images.tensor", "labels.tensor"])"});
+    attributes.add(
+        "file_data", files,
+        {.doc = "A .tensor or .npy file for each output.", .required = R"(["images.tensor", "labels.tensor"])"});
     attributes.add("file_label", label_file, {.doc = "One more file, for the last output."});
     DataLayer::describe(attributes);
   }
@@ -23,8 +25,12 @@ struct MemoryData : DataLayer {
 };
 
 inline const Register<MemoryData> kMemoryData{
-    "MemoryData", {.doc = "Serves batches from files of any element type, as (x - file_mean) * scale - mean. "
-                          "A pass of training serves as many whole batches as there are.",
-                   .min_inputs = 0, .max_inputs = 0, .outputs = LayerType::Outputs::Many, .phase = Training}};
+    "MemoryData",
+    {.doc = "Serves batches from files of any element type, as (x - file_mean) * scale - mean. "
+            "A pass of training serves as many whole batches as there are.",
+     .min_inputs = 0,
+     .max_inputs = 0,
+     .outputs = LayerType::Outputs::Many,
+     .phase = Training}};
 
 }  // namespace marvin

@@ -14,7 +14,8 @@ struct InnerProduct : Linear {
     // The weights take the order of the packed input, unless that would be mostly padding.
     const bool flatten = input.channels() <= kLanes / 2 && input.positions() > 1;
     in[kData] = graph.in_layout(in[kData], flatten ? Layout::Dense : Layout::Packed, *this);
-    if (flatten) in[kData] = graph.derive(*this, {in[kData]}, Convert(Format::packed({input.items(), input.item_size()})));
+    if (flatten)
+      in[kData] = graph.derive(*this, {in[kData]}, Convert(Format::packed({input.items(), input.item_size()})));
 
     out[0]->set(Format::packed(Shape{input.items(), num_output}.extended_to(input.rank())));
     for (std::size_t axis = 0; axis < out[0]->field.size(); ++axis) {
@@ -23,7 +24,8 @@ struct InnerProduct : Linear {
     }
     geometry = {input.items(), in[kData]->stored_item_size(), out[0]->pitch};
     const Shape& item = in[kData]->shape;
-    declare(graph, filters({num_output, item.channels(), item.positions()}), {num_output, input.item_size()}, {num_output});
+    declare(graph, filters({num_output, item.channels(), item.positions()}), {num_output, input.item_size()},
+            {num_output});
   }
 };
 

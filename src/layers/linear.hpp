@@ -38,7 +38,8 @@ struct Linear : Layer {
   void declare(Graph& graph, const Format& weight, const Shape& weight_in_file, const Shape& bias_in_file) {
     in.resize(kAddend + 1);
     in[kWeight] = graph.parameter(*this, {"weight", weight, weight_settings, weight_in_file});
-    if (bias_term) in[kBias] = graph.parameter(*this, {"bias", Format::packed({1, num_output}), bias_settings, bias_in_file});
+    if (bias_term)
+      in[kBias] = graph.parameter(*this, {"bias", Format::packed({1, num_output}), bias_settings, bias_in_file});
     useful_flops = 2 * static_cast<double>(geometry.out_rows()) * static_cast<double>(weight_in_file.count());
   }
 
@@ -61,7 +62,9 @@ struct Linear : Layer {
     return values;
   }
 
-  static MARVIN_HOST_DEVICE void store_total(const Summed<Pack>& sum, PackOut total) { total.put(sum.column, sum.total); }
+  static MARVIN_HOST_DEVICE void store_total(const Summed<Pack>& sum, PackOut total) {
+    total.put(sum.column, sum.total);
+  }
 
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);

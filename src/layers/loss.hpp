@@ -16,7 +16,8 @@ struct Loss : Layer {
   Value* tally = nullptr;
 
   void describe(Attributes& attributes) override {
-    attributes.choose("mode", mode, {"MultinomialLogistic_StableSoftmax", "MultinomialLogistic", "SmoothL1", "EuclideanSSE"},
+    attributes.choose("mode", mode,
+                      {"MultinomialLogistic_StableSoftmax", "MultinomialLogistic", "SmoothL1", "EuclideanSSE"},
                       {.doc = "The kind of loss.", .required = "\"EuclideanSSE\""});
     attributes.add("loss_weight", loss_weight, {.doc = "Multiplies the gradient, but not the reported loss."});
     attributes.add("loss_weights", class_weights, {.doc = "Multinomial: a weight for each class."});
@@ -36,11 +37,13 @@ struct Loss : Layer {
   void connect_classes() {
     const Shape& shape = in[0]->shape;
     if (in[1]->shape.count() != shape.items() * shape.positions() || in[1]->shape.items() != shape.items()) {
-      fail("the labels ", quote(in[1]->name), " are ", in[1]->shape, "; the prediction ", shape, " needs one class number for each item and position");
+      fail("the labels ", quote(in[1]->name), " are ", in[1]->shape, "; the prediction ", shape,
+           " needs one class number for each item and position");
     }
     classes.weights_repeat = in[2] && in[2]->shape.count() != shape.count();
     if (classes.weights_repeat && in[2]->shape.count() != shape.item_size()) {
-      fail("the weights ", quote(in[2]->name), " are ", in[2]->shape, "; they must match the prediction ", shape, " or one item of it");
+      fail("the weights ", quote(in[2]->name), " are ", in[2]->shape, "; they must match the prediction ", shape,
+           " or one item of it");
     }
     if (!class_weights.empty() && std::ssize(class_weights) != shape.channels()) {
       fail("\"loss_weights\" has ", class_weights.size(), " values for ", shape.channels(), " classes");
@@ -73,12 +76,13 @@ struct Loss : Layer {
     if (has_classes()) {
       classes.rows = ChannelRows(shape);
       classes.factor = per(grid.rows);
-      steps.teams<ClassLoss::row>(grid, classes, in[0], in[1], in[2], class_weights.empty() ? nullptr : steps.graph.table(class_weights),
-                                  scale, dx, scores,
-                                  text("label {} in ", quote(in[1]->name), " is not a whole number in 0..", shape.channels() - 1));
+      steps.teams<ClassLoss::row>(
+          grid, classes, in[0], in[1], in[2], class_weights.empty() ? nullptr : steps.graph.table(class_weights), scale,
+          dx, scores, text("label {} in ", quote(in[1]->name), " is not a whole number in 0..", shape.channels() - 1));
     } else {
       const auto kind = mode == Mode::SmoothL1 ? PointwiseLoss::Kind::SmoothL1 : PointwiseLoss::Kind::Euclidean;
-      steps.teams<PointwiseLoss::row>(grid, PointwiseLoss{ChannelRows(shape), kind, per(shape.count())}, in[0], in[1], in[2], scale, dx, scores);
+      steps.teams<PointwiseLoss::row>(grid, PointwiseLoss{ChannelRows(shape), kind, per(shape.count())}, in[0], in[1],
+                                      in[2], scale, dx, scores);
     }
     steps.begin(this, "tally");
     Scoring::add_to(tally, steps, scores, *in[0]);
@@ -86,7 +90,10 @@ struct Loss : Layer {
 };
 
 inline const Register<Loss> kLoss{
-    "Loss", {.doc = "Takes a prediction, its labels or targets, and optional weights. Every loss is a mean over the batch.",
-             .min_inputs = 2, .max_inputs = 3, .outputs = LayerType::Outputs::None}};
+    "Loss",
+    {.doc = "Takes a prediction, its labels or targets, and optional weights. Every loss is a mean over the batch.",
+     .min_inputs = 2,
+     .max_inputs = 3,
+     .outputs = LayerType::Outputs::None}};
 
 }  // namespace marvin

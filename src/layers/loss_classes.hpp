@@ -17,8 +17,9 @@ struct ClassLoss {
   bool weights_repeat = false;  // The third input has one item.
   ComputeT factor = 1;
 
-  static MARVIN_HOST_DEVICE void row(Team team, const ClassLoss& self, In x, In labels, In weights, const ComputeT* class_weights,
-                                     const ComputeT* loss_scale, Out dx, RowScore* scores, Fault bad_label) {
+  static MARVIN_HOST_DEVICE void row(Team team, const ClassLoss& self, In x, In labels, In weights,
+                                     const ComputeT* class_weights, const ComputeT* loss_scale, Out dx,
+                                     RowScore* scores, Fault bad_label) {
     const Channels channels(team, self.rows);
     const ComputeT given = labels[team.row];
     const bool in_range = given >= 0 && given < static_cast<ComputeT>(channels.count) && given == std::floor(given);
@@ -26,7 +27,9 @@ struct ClassLoss {
     if (!in_range && !ignored) bad_label.report(given);
     const Index label = in_range ? static_cast<Index>(given) : 0;
     ComputeT weight = ignored ? 0 : class_weights ? class_weights[label] : 1;
-    if (weights) weight *= weights[((self.weights_repeat ? 0 : channels.item) * channels.count + label) * self.rows.positions + channels.position];
+    if (weights)
+      weight *= weights[((self.weights_repeat ? 0 : channels.item) * channels.count + label) * self.rows.positions +
+                        channels.position];
 
     const Normaliser normaliser(channels, x);
     const ComputeT of_label = channels.read(x, label);
@@ -35,11 +38,15 @@ struct ClassLoss {
     int rivals = 0;
     MARVIN_EACH_CHANNEL(c, channels) {
       const ComputeT value = channels.read(x, c);
-      const ComputeT target = (c == label ? 1 - self.smoothing : 0) + self.smoothing / static_cast<ComputeT>(channels.count);
+      const ComputeT target =
+          (c == label ? 1 - self.smoothing : 0) + self.smoothing / static_cast<ComputeT>(channels.count);
       rivals += c != label && !(value < of_label);  // A tie or a NaN is no win.
-      if (target > 0) loss -= target * (self.from_logits ? normaliser.log_probability(value) : std::log(greater(value, +kTiny)));
+      if (target > 0)
+        loss -= target * (self.from_logits ? normaliser.log_probability(value) : std::log(greater(value, +kTiny)));
       if (!dx) continue;
-      const ComputeT slope = self.from_logits ? normaliser.probability(value) - target : value > kTiny ? -target / value : 0;
+      const ComputeT slope = self.from_logits ? normaliser.probability(value) - target
+                             : value > kTiny  ? -target / value
+                                              : 0;
       channels.put(dx, c, factor * slope);
     }
     if (dx) channels.clear_padding(dx);

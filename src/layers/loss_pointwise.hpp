@@ -30,7 +30,8 @@ struct PointwiseLoss {
     const Channels channels(team, self.rows);
     ComputeT loss = 0;
     MARVIN_EACH_CHANNEL(c, channels) {
-      const Term term = self.term(channels.read(x, c), channels.read(target, c), weights ? channels.read(weights, c) : 1);
+      const Term term =
+          self.term(channels.read(x, c), channels.read(target, c), weights ? channels.read(weights, c) : 1);
       loss += term.loss;
       if (dx) channels.put(dx, c, scaled(self.factor, loss_scale) * term.slope);
     }

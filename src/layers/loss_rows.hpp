@@ -21,7 +21,8 @@ struct Scoring {
   Index batch_size;
   Index period;  // The tally starts again every so many batches; with 0, only when the host clears it.
 
-  static MARVIN_HOST_DEVICE Sums of_row(Index row, const Scoring& self, const RowScore* scores, const Index* real_items) {
+  static MARVIN_HOST_DEVICE Sums of_row(Index row, const Scoring& self, const RowScore* scores,
+                                        const Index* real_items) {
     if (real_items && row >= real_rows(self.items, *real_items, self.batch_size) * self.rows_per_item) return {};
     const RowScore score = scores[row];
     return {{score.loss, score.count, score.correct, score.scored}};

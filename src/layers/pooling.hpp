@@ -35,7 +35,7 @@ struct Box {
   }
 };
 
-#define MARVIN_EACH_POINT(point, box, item)                                              \
+#define MARVIN_EACH_POINT(point, box, item)                                                \
   for (Point point{item, {(box).first[0]}}; (point).at[0] < (box).end[0]; ++(point).at[0]) \
     for ((point).at[1] = (box).first[1]; (point).at[1] < (box).end[1]; ++(point).at[1])    \
       for ((point).at[2] = (box).first[2]; (point).at[2] < (box).end[2]; ++(point).at[2])
@@ -58,10 +58,15 @@ struct Pooling : Layer {
                       {.doc = "The averages differ in whether padding counts."});
     attributes.add("global", global, {.doc = "One window over the whole input.", .alias = "global_pooling"});
     attributes.add("window", settings.size,
-                   {.doc = "The size per spatial axis, unless global.", .min = 1, .max = kMax, .required = global ? nullptr : "[2, 2]"});
-    attributes.add("stride", settings.stride, {.doc = "The step between windows; the window by default.", .min = 1, .max = kMax});
+                   {.doc = "The size per spatial axis, unless global.",
+                    .min = 1,
+                    .max = kMax,
+                    .required = global ? nullptr : "[2, 2]"});
+    attributes.add("stride", settings.stride,
+                   {.doc = "The step between windows; the window by default.", .min = 1, .max = kMax});
     attributes.add("padding", settings.padding, {.doc = "Cells on both sides of each axis.", .min = 0, .max = kMax});
-    attributes.choose("rounding", rounding, {"ceil", "floor"}, {.doc = "Of the output size. PyTorch's default is floor."});
+    attributes.choose("rounding", rounding, {"ceil", "floor"},
+                      {.doc = "Of the output size. PyTorch's default is floor."});
   }
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
@@ -98,7 +103,8 @@ struct Pooling : Layer {
       const Pack values = x[window.input.row(in) * packs + cell.column];
       const int tap = tap_number(window, out, in);
       MARVIN_EACH_LANE(lane) {
-        if (first || values[lane] > best[lane] || values[lane] != values[lane]) best[lane] = values[lane], taps[lane] = tap;
+        if (first || values[lane] > best[lane] || values[lane] != values[lane])
+          best[lane] = values[lane], taps[lane] = tap;
       }
       first = false;
     }
@@ -132,7 +138,8 @@ struct Pooling : Layer {
     for (int axis = 0; axis < kAxes; ++axis) {
       const int border = mode == Mode::AverageInclude ? window.padding[axis] : 0;
       const int start = window.start(out, axis);
-      cells *= greater(0, lesser(start + window.taps.size[axis], window.input.size[axis] + border) - greater(start, -border));
+      cells *= greater(
+          0, lesser(start + window.taps.size[axis], window.input.size[axis] + border) - greater(start, -border));
     }
     return 1 / static_cast<ComputeT>(greater(cells, 1));
   }
@@ -145,7 +152,8 @@ struct Pooling : Layer {
     y.put(cell, sum * share_of_one_cell(window, out, mode));
   }
 
-  static MARVIN_HOST_DEVICE void spread(Cell cell, const Window& window, Index packs, Mode mode, PackIn dy, PackOut dx) {
+  static MARVIN_HOST_DEVICE void spread(Cell cell, const Window& window, Index packs, Mode mode, PackIn dy,
+                                        PackOut dx) {
     const Point in = window.input.point(cell.row);
     const Box box = Box::covering(window, in);
     Pack sum{};
@@ -182,6 +190,7 @@ struct Pooling : Layer {
 };
 
 inline const Register<Pooling> kPooling{
-    "Pooling", {.doc = "The maximum or mean of each window, over 1, 2 or 3 spatial axes. A window with no real cell gives 0."}};
+    "Pooling",
+    {.doc = "The maximum or mean of each window, over 1, 2 or 3 spatial axes. A window with no real cell gives 0."}};
 
 }  // namespace marvin

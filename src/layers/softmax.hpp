@@ -30,7 +30,9 @@ struct Channels {
   }
 
   MARVIN_HOST_DEVICE ComputeT read(const In& tensor, Index channel) const { return tensor(item, channel, position); }
-  MARVIN_HOST_DEVICE void put(const Out& tensor, Index channel, ComputeT value) const { tensor.put(item, channel, position, value); }
+  MARVIN_HOST_DEVICE void put(const Out& tensor, Index channel, ComputeT value) const {
+    tensor.put(item, channel, position, value);
+  }
 
   // A packed tensor has the padded channel count as its position's stride; a dense one has 1.
   MARVIN_HOST_DEVICE void clear_padding(const Out& tensor) const {
@@ -88,7 +90,8 @@ struct Softmax : Layer {
 };
 
 inline const Register<Softmax> kSoftmax{
-    "Softmax", {.doc = "Turns the channels of each item and position into probabilities. Followed by a multinomial Loss, "
-                       "the two are computed as one stable step."}};
+    "Softmax",
+    {.doc = "Turns the channels of each item and position into probabilities. Followed by a multinomial Loss, "
+            "the two are computed as one stable step."}};
 
 }  // namespace marvin

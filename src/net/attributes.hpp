@@ -27,7 +27,8 @@ class Attributes {
   };
 
   // Without an object to read, it only collects the entries.
-  explicit Attributes(const Json* object = nullptr, std::string owner = "") : object_(object), owner_(std::move(owner)) {}
+  explicit Attributes(const Json* object = nullptr, std::string owner = "")
+      : object_(object), owner_(std::move(owner)) {}
 
   // For bool, integers, floating point, std::string, and vectors of them.
   template <class T>
@@ -81,7 +82,8 @@ class Attributes {
   }
 
   [[noreturn]] void refuse(const Json& json, const std::string& expected) const {
-    fail(json.place(), ": ", owner_, ": ", quote(entries_.back().key), " must be ", expected, ", not ", json.described());
+    fail(json.place(), ": ", owner_, ": ", quote(entries_.back().key), " must be ", expected, ", not ",
+         json.described());
   }
 
   // A list in place of one value means its first element.
@@ -144,18 +146,26 @@ class Attributes {
 
   template <class T>
   static std::string kind_of(const T& member) {
-    if constexpr (std::is_same_v<T, bool>) return "boolean";
-    else if constexpr (std::is_integral_v<T>) return "integer";
-    else if constexpr (std::is_floating_point_v<T>) return "number";
-    else if constexpr (std::is_same_v<T, std::string>) return "text";
-    else return kind_of(std::remove_cvref_t<decltype(member[0])>{}) + " list";
+    if constexpr (std::is_same_v<T, bool>)
+      return "boolean";
+    else if constexpr (std::is_integral_v<T>)
+      return "integer";
+    else if constexpr (std::is_floating_point_v<T>)
+      return "number";
+    else if constexpr (std::is_same_v<T, std::string>)
+      return "text";
+    else
+      return kind_of(std::remove_cvref_t<decltype(member[0])>{}) + " list";
   }
 
   template <class T>
   static std::string json_of(const T& member) {
-    if constexpr (std::is_same_v<T, bool>) return member ? "true" : "false";
-    else if constexpr (std::is_arithmetic_v<T>) return text(member);
-    else if constexpr (std::is_same_v<T, std::string>) return json_string(member);
+    if constexpr (std::is_same_v<T, bool>)
+      return member ? "true" : "false";
+    else if constexpr (std::is_arithmetic_v<T>)
+      return text(member);
+    else if constexpr (std::is_same_v<T, std::string>)
+      return json_string(member);
     else {
       Names items;
       for (const auto& item : member) items.push_back(json_of(item));

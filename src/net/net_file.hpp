@@ -16,7 +16,8 @@ class NetFile {
 
   NetFile(std::string path, std::string_view content, const Options& options)
       : path_(std::move(path)), console_(options.console) {
-    if (std::ssize(content) > kMaxBytes) fail(quote(path_), " is larger than a net file's limit of ", bytes_text(kMaxBytes));
+    if (std::ssize(content) > kMaxBytes)
+      fail(quote(path_), " is larger than a net file's limit of ", bytes_text(kMaxBytes));
     root_ = JsonParser(content, printable(path_)).parse();
     const Json* list = root_.find("layers");
     if (!list || list->kind != Json::Kind::List || list->items.empty()) {
@@ -78,9 +79,11 @@ class NetFile {
   }
 
   void ensure_block(const char* name) {
-    if (!root_.find(name)) root_.items.push_back({Json::Kind::Object, name, "", {}, root_.source, root_.line, root_.column});
+    if (!root_.find(name))
+      root_.items.push_back({Json::Kind::Object, name, "", {}, root_.source, root_.line, root_.column});
     const Json& block = *root_.find(name);
-    if (block.kind != Json::Kind::Object) fail(block.place(), ": ", quote(name), " must be an object, not ", block.described());
+    if (block.kind != Json::Kind::Object)
+      fail(block.place(), ": ", quote(name), " must be an object, not ", block.described());
   }
 
   // "owner.key=value", where the owner is a block or every layer of that name.
@@ -88,7 +91,8 @@ class NetFile {
     const std::string place = "--set " + printable(assignment);
     const std::size_t equals = assignment.find('=');
     const std::size_t dot = assignment.rfind('.', equals);
-    if (equals == std::string::npos || dot == std::string::npos) fail(place, ": expected LAYER.KEY=VALUE or train.KEY=VALUE");
+    if (equals == std::string::npos || dot == std::string::npos)
+      fail(place, ": expected LAYER.KEY=VALUE or train.KEY=VALUE");
     const std::string owner = assignment.substr(0, dot);
     Json value = override_value(assignment.substr(equals + 1), place);
     value.key = assignment.substr(dot + 1, equals - dot - 1);
@@ -144,11 +148,12 @@ class NetFile {
     const Index shares = type.outputs == LayerType::Outputs::Each ? std::ssize(entry.out) : 1;
     const Index inputs = std::ssize(entry.in);
     if (inputs % shares == 0 && inputs >= type.min_inputs * shares && inputs <= type.max_inputs * shares) return;
-    const std::string range = type.max_inputs == type.min_inputs    ? ""
+    const std::string range = type.max_inputs == type.min_inputs   ? ""
                               : type.max_inputs == LayerType::kAny ? " or more"
                                                                    : text(" to ", type.max_inputs);
-    fail("it takes ", type.min_inputs, range, " input(s)", type.outputs == LayerType::Outputs::Each ? " per output" : "",
-         ", but \"in\" has ", inputs, " and \"out\" has ", entry.out.size());
+    fail("it takes ", type.min_inputs, range, " input(s)",
+         type.outputs == LayerType::Outputs::Each ? " per output" : "", ", but \"in\" has ", inputs,
+         " and \"out\" has ", entry.out.size());
   }
 
   std::string path_;

@@ -24,7 +24,8 @@ class Hazards {
       const auto [first, end] = ranges_of(*value);
       for (auto range = first; range != end; ++range) {
         const Users& users = range->second;
-        users.readers.empty() ? void(after.insert(users.writer)) : after.insert(users.readers.begin(), users.readers.end());
+        users.readers.empty() ? void(after.insert(users.writer))
+                              : after.insert(users.readers.begin(), users.readers.end());
       }
       first->second = {self};
       ranges_.erase(std::next(first), end);

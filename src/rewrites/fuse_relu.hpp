@@ -9,7 +9,8 @@ namespace marvin {
 
 // The readers of a layer's output read its input instead, and the next tidy() drops the layer.
 inline void bypass(Layer& layer, Value* input) {
-  for (Layer* consumer : layer.out[0]->consumers) std::replace(consumer->in.begin(), consumer->in.end(), layer.out[0], input);
+  for (Layer* consumer : layer.out[0]->consumers)
+    std::replace(consumer->in.begin(), consumer->in.end(), layer.out[0], input);
   std::erase(input->consumers, &layer);
   input->consumers.insert(input->consumers.end(), layer.out[0]->consumers.begin(), layer.out[0]->consumers.end());
   layer.out[0]->consumers.clear();

@@ -9,7 +9,8 @@ inline void narrow_data(Graph& graph) {
   graph.rewrite_each<DataLayer>([](DataLayer& data) {
     for (Value* output : data.out) {
       const auto narrows = [](const Layer* consumer) { return consumer->narrows_input(); };
-      if (output && std::all_of(output->consumers.begin(), output->consumers.end(), narrows)) output->element = kStorage;
+      if (output && std::all_of(output->consumers.begin(), output->consumers.end(), narrows))
+        output->element = kStorage;
     }
   });
 }

@@ -26,7 +26,8 @@ struct Unfold : Layer {
     out[0]->set(Format::packed({input.items(), input.channels() * window.taps.positions, window.output.shape()}));
   }
 
-  static MARVIN_HOST_DEVICE void gather(Cell cell, const Window& window, Index item_size, const Origin* origins, In x, PackOut y) {
+  static MARVIN_HOST_DEVICE void gather(Cell cell, const Window& window, Index item_size, const Origin* origins, In x,
+                                        PackOut y) {
     const Point out = window.output.point(cell.row);
     const Point start{0, {window.start(out, 0), window.start(out, 1), window.start(out, 2)}};
     const Index first = out.item * item_size + window.input.row(start);
@@ -92,7 +93,8 @@ inline void unfold_stems(Graph& graph) {
     const auto place = [=, outer = conv.geometry.window.taps](Index filter, Index channel, Index tap) {
       Point coarse = window.taps.point(tap);
       Point fine = coarse;
-      for (int axis = 0; axis < kAxes; ++axis) coarse.at[axis] /= static_cast<int>(cells[axis]), fine.at[axis] %= static_cast<int>(cells[axis]);
+      for (int axis = 0; axis < kAxes; ++axis)
+        coarse.at[axis] /= static_cast<int>(cells[axis]), fine.at[axis] %= static_cast<int>(cells[axis]);
       return filters.strides()(filter, gathered.taps.row(fine) * input.channels() + channel, outer.row(coarse));
     };
     conv.in[Linear::kWeight] = graph.derive(conv, {conv.in[Linear::kWeight]}, Rearrange(filters, place));

@@ -52,7 +52,9 @@ class Program {
   // All the device memory that it needs, with the parameters and the solver's state.
   Index bytes_without_data() const {
     Index bytes = arena_bytes();
-    const auto count = [&](const Value& value) { bytes += value.lasting && !value.name.starts_with("data/") ? value.bytes() : 0; };
+    const auto count = [&](const Value& value) {
+      bytes += value.lasting && !value.name.starts_with("data/") ? value.bytes() : 0;
+    };
     for (const Value& value : graph_->values) count(value);
     for (const Value* value : model_.lasting_values()) count(*value);
     return bytes;
@@ -110,7 +112,8 @@ class Program {
   }
 
   void add_backward(Steps& steps) const {
-    if (graph_->meters.empty()) fail(printable(model_.file.path()), " has no Loss layer in the Training phase, so there is nothing to train");
+    if (graph_->meters.empty())
+      fail(printable(model_.file.path()), " has no Loss layer in the Training phase, so there is nothing to train");
     for (auto each = graph_->layers.rbegin(); each != graph_->layers.rend(); ++each) {
       Layer& layer = **each;
       const auto has_gradient = [](const Value* output) { return output && output->gradient; };
@@ -148,7 +151,8 @@ class Program {
 
   void run_by_batch() {
     const std::span<const Step> all = steps_;
-    for (Index batch = 1; batch <= batches_; ++batch) with_feeds([&] { replay(batch < batches_ ? all.first(batch_steps_) : all, 1); });
+    for (Index batch = 1; batch <= batches_; ++batch)
+      with_feeds([&] { replay(batch < batches_ ? all.first(batch_steps_) : all, 1); });
   }
 
   void replay(std::span<const Step> steps, Index repeats) {

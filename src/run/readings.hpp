@@ -36,7 +36,8 @@ class Readout {
 
   void request() {
     const Device& device = graph_.model.device;
-    for (std::size_t i = 0; i < values_.size(); ++i) device.copy_later(host_.get() + offset_of(i), values_[i]->address(), values_[i]->bytes());
+    for (std::size_t i = 0; i < values_.size(); ++i)
+      device.copy_later(host_.get() + offset_of(i), values_[i]->address(), values_[i]->bytes());
     done_.set({&device});
   }
 

@@ -24,8 +24,8 @@ class Solver {
     const std::vector<LayerEntry>& layers = model_.file.layers();
     const auto serves = [](const LayerEntry& layer) { return layer.is_data() && layer.runs_in(Testing); };
     const auto scores = [](const LayerEntry& layer) { return layer.out.empty() && layer.runs_in(Testing); };
-    tests_ = settings_.test_iter > 0 && settings_.test_interval > 0 && std::any_of(layers.begin(), layers.end(), serves) &&
-             std::any_of(layers.begin(), layers.end(), scores);
+    tests_ = settings_.test_iter > 0 && settings_.test_interval > 0 &&
+             std::any_of(layers.begin(), layers.end(), serves) && std::any_of(layers.begin(), layers.end(), scores);
     GraphBuilder(model_, {.phase = Training, .every_layer = true}).build();
     if (tests_) GraphBuilder(model_, {.phase = Testing, .every_layer = true}).build();
     return model_.allocate_parameters();
@@ -33,7 +33,9 @@ class Solver {
 
   void randInit() {
     for (const auto& [key, parameter] : model_.parameters) {
-      if (parameter.loaded || parameter.settings.filler != ParameterSettings::Filler::Gaussian || parameter.settings.filler_param != 0) continue;
+      if (parameter.loaded || parameter.settings.filler != ParameterSettings::Filler::Gaussian ||
+          parameter.settings.filler_param != 0)
+        continue;
       zero_filled_.push_back(&parameter);
     }
     fill_weights(model_);
@@ -75,7 +77,8 @@ class Solver {
     training_ = std::make_unique<Program>(model_, Goal{.phase = Training}, &settings_);
     if (tests_) testing_ = std::make_unique<Program>(model_, Goal{.phase = Testing});
     Program::load(tests_ ? std::vector{training_.get(), testing_.get()} : std::vector{training_.get()});
-    for (auto& readout : readouts_) readout = std::make_unique<Readout>(training_->graph(), std::vector<const Value*>{progress_of(model_)});
+    for (auto& readout : readouts_)
+      readout = std::make_unique<Readout>(training_->graph(), std::vector<const Value*>{progress_of(model_)});
     trust_loaded_statistics();
     find_loss_scale();
     send(model_.device, *progress_of(model_), progress_ = {.iteration = first});
@@ -100,8 +103,8 @@ class Solver {
     const Index replicas = std::ssize(settings_.gpus);
     if (replicas <= 1) return;
     settings_.train_iter *= replicas;
-    model_.notice_once(text("The net file names ", replicas, " GPUs and one device is used: train_iter is raised to ", settings_.train_iter,
-                            " to keep the summed batch."));
+    model_.notice_once(text("The net file names ", replicas, " GPUs and one device is used: train_iter is raised to ",
+                            settings_.train_iter, " to keep the summed batch."));
   }
 
   void check_outputs() const {
@@ -116,7 +119,9 @@ class Solver {
       model_.notice_once("Not in the weight files, so starting from their fillers: " + missing);
     }
     for (const Parameter* parameter : zero_filled_) {
-      if (!parameter->loaded) model_.notice_once(text(parameter->layer->place(), ": warning: a Gaussian filler of deviation 0 starts ", quote(parameter->name), " as zeros"));
+      if (!parameter->loaded)
+        model_.notice_once(text(parameter->layer->place(), ": warning: a Gaussian filler of deviation 0 starts ",
+                                quote(parameter->name), " as zeros"));
     }
   }
 
@@ -144,18 +149,21 @@ class Solver {
     send(model_.device, *model_.loss_scale(), scale);
   }
 
-  double rate(Index iteration) const { return settings_.schedule.rate(iteration, settings_.milestones.data(), std::ssize(settings_.milestones)); }
+  double rate(Index iteration) const {
+    return settings_.schedule.rate(iteration, settings_.milestones.data(), std::ssize(settings_.milestones));
+  }
 
   // Sends iterations up to the next thing that is due, then reports on those sent before, so the device never idles.
   Index run_from(Index iteration, TrainingLog& log) {
-    Index next = lesser(settings_.schedule.max_iter, iteration + (settings_.debug_mode && settings_.train_iter == 1 ? 1 : stride_));
+    Index next = lesser(settings_.schedule.max_iter,
+                        iteration + (settings_.debug_mode && settings_.train_iter == 1 ? 1 : stride_));
     for (const Index interval : {tests_ ? settings_.test_interval : 0, settings_.snapshot_iter}) {
       if (interval > 0) next = lesser(next, round_up(iteration + 1, interval));
     }
     if (settings_.display_iter > 0) next = lesser(next, round_up(iteration, settings_.display_iter) + 1);
 
     const auto began = std::chrono::steady_clock::now();
-    settings_.debug_mode && settings_.train_iter == 1 ? print_steps(*training_) : training_->run(next - iteration);
+    settings_.debug_mode&& settings_.train_iter == 1 ? print_steps(*training_) : training_->run(next - iteration);
     Readout& readout = *readouts_[sent_ && sent_->readout == readouts_[0].get()];
     readout.request();
     catch_up(log);
@@ -211,7 +219,8 @@ class Solver {
   void snapshot(Index iteration, TrainingLog& log) {
     catch_up(log);
     finish_saving();
-    saving_ = std::async(std::launch::async, write_records, text(path, "_snapshot_", iteration, ".marvin"), weight_records(model_));
+    saving_ = std::async(std::launch::async, write_records, text(path, "_snapshot_", iteration, ".marvin"),
+                         weight_records(model_));
   }
 
   void finish_saving() {

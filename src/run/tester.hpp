@@ -56,7 +56,8 @@ class FeatureFiles {
   std::string path_of(Index part) const { return text(path_, '_', part, path_.ends_with(".npy") ? ".npy" : ".tensor"); }
 
   Index rows_in(Index batch) const {
-    return source_ ? real_rows(kept_.shape.items(), source_->items_in(batch), source_->batch_size) : kept_.shape.items();
+    return source_ ? real_rows(kept_.shape.items(), source_->items_in(batch), source_->batch_size)
+                   : kept_.shape.items();
   }
 
   const Source* source_;
@@ -77,7 +78,8 @@ struct TestRequest {
 
 class Tester {
  public:
-  Tester(Model& model, const RunSettings& settings, TestRequest request) : model_(model), settings_(settings), request_(std::move(request)) {
+  Tester(Model& model, const RunSettings& settings, TestRequest request)
+      : model_(model), settings_(settings), request_(std::move(request)) {
     if (request_.responses.size() != request_.files.size()) {
       fail("there are ", request_.responses.size(), " responses but ", request_.files.size(), " files");
     }
@@ -93,7 +95,8 @@ class Tester {
 
   // Returns each loss over all the items.
   std::vector<Reading> run() {
-    if (const std::string missing = missing_weights(model_); !missing.empty()) fail("no weights were given for ", missing);
+    if (const std::string missing = missing_weights(model_); !missing.empty())
+      fail("no weights were given for ", missing);
     program_ = std::make_unique<Program>(model_, goal_);
     Graph& graph = program_->graph();
     const Source* driver = program_->driver();
@@ -126,7 +129,9 @@ class Tester {
     for (std::size_t i = 0; i < request_.files.size(); ++i) {
       const std::string& name = request_.responses[i];
       kept.push_back(graph.kept.at(name));
-      const Names paths = files_.emplace_back(*graph.responses.at(name), *kept.back(), request_.files[i], batches_, request_.save_every).paths();
+      const Names paths =
+          files_.emplace_back(*graph.responses.at(name), *kept.back(), request_.files[i], batches_, request_.save_every)
+              .paths();
       outputs.insert(outputs.end(), paths.begin(), paths.end());
     }
     Names inputs = input_files(model_);
@@ -141,10 +146,12 @@ class Tester {
       const Tally& tally = readings[i].tally;
       if (!is_finite(tally.loss)) {
         model_.set_batches(Testing, batch);
-        fail(readings[i].meter->layer->place(), ": the loss of batch ", batch, " is not finite", first_step_at_fault(*program_));
+        fail(readings[i].meter->layer->place(), ": the loss of batch ", batch, " is not finite",
+             first_step_at_fault(*program_));
       }
       Tally& total = totals_[i].tally;
-      total = {total.loss + tally.loss, total.count + tally.count, total.correct + tally.correct, total.scored + tally.scored};
+      total = {total.loss + tally.loss, total.count + tally.count, total.correct + tally.correct,
+               total.scored + tally.scored};
     }
     for (std::size_t i = 0; i < files_.size(); ++i) files_[i].add(batch, &readout.get<char>(i));
     Console& console = model_.console();
@@ -153,7 +160,9 @@ class Tester {
       console.result(text("Iteration ", batch, "  ", losses_text(readings), '\n'));
     }
     const Source* driver = program_->driver();
-    if (driver) console.progress(request_.scores ? "Testing" : "Extracting", lesser(driver->items, (batch + 1) * driver->batch_size), driver->items, "");
+    if (driver)
+      console.progress(request_.scores ? "Testing" : "Extracting",
+                       lesser(driver->items, (batch + 1) * driver->batch_size), driver->items, "");
   }
 
   void print_totals(Index items) const {

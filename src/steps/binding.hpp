@@ -96,7 +96,8 @@ struct Kernel<kFunction, std::index_sequence<kPositions...>, Parameters...> : Sl
 
   template <class... Arguments>
   void bind(Binder binder, const Arguments&... arguments) {
-    static_assert(sizeof...(Arguments) == sizeof...(Parameters), "give a kernel an argument for each parameter but its first");
+    static_assert(sizeof...(Arguments) == sizeof...(Parameters),
+                  "give a kernel an argument for each parameter but its first");
     (binder(Slot<kPositions, Parameters>::value, arguments), ...);
   }
 };

@@ -25,8 +25,8 @@ struct Convert : Layer {
 
     MARVIN_HOST_DEVICE Found operator()(Cell cell) const {
       const auto [item, column] = packs.divide(cell.row);
-      return {(item * positions + cell.column) * packs + column, (item * channels + column * kLanes) * positions + cell.column,
-              channels - column * kLanes};
+      return {(item * positions + cell.column) * packs + column,
+              (item * channels + column * kLanes) * positions + cell.column, channels - column * kLanes};
     }
   };
 
@@ -37,7 +37,8 @@ struct Convert : Layer {
     packed.put(at.pack, values);
   }
 
-  static MARVIN_HOST_DEVICE void unpack(Cell cell, const Place& place, PackIn packed, Out dense, bool checks, Fault fault) {
+  static MARVIN_HOST_DEVICE void unpack(Cell cell, const Place& place, PackIn packed, Out dense, bool checks,
+                                        Fault fault) {
     const auto at = place(cell);
     const Pack values = packed[at.pack];
     MARVIN_EACH_LANE(lane) {
@@ -55,7 +56,8 @@ struct Convert : Layer {
   // Any pair of layouts but packed to packed.
   static void move(Steps& steps, Value* from, Value* to, bool checks = false) {
     const std::string complaint = text("response ", quote(from->name), " holds {}, which is not a finite number");
-    if (!from->is_packed() && !to->is_packed()) return steps.each<copy>({from->shape.count()}, from, to, checks, complaint);
+    if (!from->is_packed() && !to->is_packed())
+      return steps.each<copy>({from->shape.count()}, from, to, checks, complaint);
     const Value& packed = from->is_packed() ? *from : *to;
     const Place place{packed.pitch / kLanes, packed.shape.channels(), packed.shape.positions()};
     const Grid grid{packed.shape.items() * place.packs, place.positions};

@@ -17,7 +17,8 @@ struct PendingConvolution {
 
   void run(const Queue& queue) const {
     const auto data = [](const Value* value) { return value ? value->data<StorageT>() : nullptr; };
-    const Operands operands{data(values.x), data(values.w), data(values.y), data(values.bias), data(values.addend), data(values.gate)};
+    const Operands operands{data(values.x),    data(values.w),      data(values.y),
+                            data(values.bias), data(values.addend), data(values.gate)};
     if (!queue.device->is_gpu()) return cpu::Convolver(problem, operands).run();
     choice.plan.run(queue, operands, workspace ? workspace->address() : nullptr);
   }
@@ -36,9 +37,12 @@ inline void add_convolution_step(Steps& steps, const Problem& problem, const Ope
 }
 
 // Computes the `unknown` one of x, w and y. The epilogue follows from the operands that are given.
-inline void convolve(Steps& steps, Unknown unknown, const Geometry& geometry, const OperandValues& values, bool rectify = false) {
+inline void convolve(Steps& steps, Unknown unknown, const Geometry& geometry, const OperandValues& values,
+                     bool rectify = false) {
   Value* result = values.result(unknown);
-  Problem problem{geometry, unknown, {result->begun, values.addend != nullptr, values.bias != nullptr, rectify, values.gate != nullptr}};
+  Problem problem{geometry,
+                  unknown,
+                  {result->begun, values.addend != nullptr, values.bias != nullptr, rectify, values.gate != nullptr}};
   result->begun = result->is_gradient;
   result->gated = values.gate != nullptr;
 
@@ -54,8 +58,9 @@ inline void convolve(Steps& steps, Unknown unknown, const Geometry& geometry, co
       return whole ? steps.graph.part_of(whole, Format::dense({problem.items, item_size}), offset) : nullptr;
     };
     const Index result_item = unknown == Unknown::Output ? y_item : x_item;
-    add_convolution_step(steps, problem, {part(values.x, x_item), values.w, part(values.y, y_item), values.bias,
-                                          part(values.addend, result_item), part(values.gate, result_item)});
+    add_convolution_step(steps, problem,
+                         {part(values.x, x_item), values.w, part(values.y, y_item), values.bias,
+                          part(values.addend, result_item), part(values.gate, result_item)});
     problem.epilogue.accumulate |= unknown == Unknown::Filter;
   }
 }
@@ -73,7 +78,8 @@ inline void choose_plans(Graph& graph, std::vector<Step>& steps) {
     const Plan& plan = (step.convolution->choice = choices.at(step.convolution->problem.key())).plan;
     step.awaits_inputs = plan.awaits_inputs;
     if (plan.workspace == 0) continue;
-    step.writes.push_back(step.convolution->workspace = graph.add_value(Format::array<char>(plan.workspace), "workspace"));
+    step.writes.push_back(step.convolution->workspace =
+                              graph.add_value(Format::array<char>(plan.workspace), "workspace"));
   }
 }
 

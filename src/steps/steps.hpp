@@ -33,13 +33,15 @@ class Steps {
   // Runs kFunction(Cell, arguments...) on every cell. It must be public, static and MARVIN_HOST_DEVICE.
   template <auto kFunction, class... Arguments>
   void each(Grid grid, const Arguments&... arguments) {
-    add([grid, kernel = bind<kFunction>(arguments...)](const Queue& queue) { launch_each(queue, grid, *kernel); }, true);
+    add([grid, kernel = bind<kFunction>(arguments...)](const Queue& queue) { launch_each(queue, grid, *kernel); },
+        true);
   }
 
   // Runs kFunction(Team, arguments...) on every row.
   template <auto kFunction, class... Arguments>
   void teams(Grid grid, const Arguments&... arguments) {
-    add([grid, kernel = bind<kFunction>(arguments...)](const Queue& queue) { launch_teams(queue, grid, *kernel); }, true);
+    add([grid, kernel = bind<kFunction>(arguments...)](const Queue& queue) { launch_teams(queue, grid, *kernel); },
+        true);
   }
 
   // Adds up term(Cell) down each column, and hands each total to finish(Summed). Both come from bind().
@@ -50,9 +52,11 @@ class Steps {
     Value* partials = scratch(Format::array<Total>(plan.chunks * grid.columns));
     Value* arrivals = graph.lasting(Format::array<unsigned>(plan.tiles));
     pending_.writes.insert(pending_.writes.end(), {partials, arrivals});
-    add([=](const Queue& queue) {
-      launch_sums(queue, plan, partials->data<Total>(), arrivals->data<unsigned>(), *term, *finish);
-    }, true);
+    add(
+        [=](const Queue& queue) {
+          launch_sums(queue, plan, partials->data<Total>(), arrivals->data<unsigned>(), *term, *finish);
+        },
+        true);
   }
 
   template <auto kFunction, class... Arguments>

@@ -34,13 +34,15 @@ class Update {
     void* gradient;
     int count;
     bool wide;
-    bool clears;           // The gradient is a sum that the next iteration starts again.
+    bool clears;  // The gradient is a sum that the next iteration starts again.
     ComputeT lr_mult;
     ComputeT decay;
     ComputeT share;  // Of a statistic: one over the batches that its "gradient" sums. Otherwise 0.
 
     MARVIN_HOST_DEVICE Pack gradients(Index pack) const {
-      return trimmed(wide ? load_pack(static_cast<const ComputeT*>(gradient), pack) : load_pack(static_cast<const StorageT*>(gradient), pack), pack, count);
+      return trimmed(wide ? load_pack(static_cast<const ComputeT*>(gradient), pack)
+                          : load_pack(static_cast<const StorageT*>(gradient), pack),
+                     pack, count);
     }
   };
 
@@ -55,12 +57,14 @@ class Update {
 
   static MARVIN_HOST_DEVICE void add(Index i, In part, ComputeT* total) { total[i] += part[i]; }
 
-  static MARVIN_HOST_DEVICE void plan(Index /*i*/, const Schedule& schedule, const Optimizer& optimizer, const Index* milestones,
-                                      Index milestone_count, const Progress* progress, Verdict* verdict) {
+  static MARVIN_HOST_DEVICE void plan(Index /*i*/, const Schedule& schedule, const Optimizer& optimizer,
+                                      const Index* milestones, Index milestone_count, const Progress* progress,
+                                      Verdict* verdict) {
     const auto t = static_cast<double>(progress->iteration + 1);
     verdict->rate = static_cast<ComputeT>(schedule.rate(progress->iteration, milestones, milestone_count));
-    verdict->correction = static_cast<ComputeT>(
-        optimizer.is_adam() ? std::sqrt(1 - std::pow(optimizer.momentum2, t)) / (1 - std::pow(optimizer.momentum, t)) : 1);
+    verdict->correction = static_cast<ComputeT>(optimizer.is_adam() ? std::sqrt(1 - std::pow(optimizer.momentum2, t)) /
+                                                                          (1 - std::pow(optimizer.momentum, t))
+                                                                    : 1);
   }
 
   // A statistic adds nothing to the norm, unless it is not finite.
@@ -74,7 +78,8 @@ class Update {
     return squares;
   }
 
-  static MARVIN_HOST_DEVICE void decide(const Summed<Squares>& sum, ComputeT clip, ComputeT* scale, Progress* progress, Verdict* verdict) {
+  static MARVIN_HOST_DEVICE void decide(const Summed<Squares>& sum, ComputeT clip, ComputeT* scale, Progress* progress,
+                                        Verdict* verdict) {
     constexpr Index kGoodStepsBeforeGrowth = 2000;
     constexpr ComputeT kLargestScale = 0x1p30;
     const ComputeT norm = std::sqrt(sum.total[0]) / *scale;
@@ -85,7 +90,8 @@ class Update {
     progress->skipped += !finite;
     progress->skipped_in_a_row = finite ? 0 : progress->skipped_in_a_row + 1;
     progress->good_in_a_row = finite ? (progress->good_in_a_row + 1) % kGoodStepsBeforeGrowth : 0;
-    if (kScalesLoss && progress->good_in_a_row == 0) *scale = finite ? lesser(*scale * 2, +kLargestScale) : greater(*scale / 2, 1 / kLargestScale);
+    if (kScalesLoss && progress->good_in_a_row == 0)
+      *scale = finite ? lesser(*scale * 2, +kLargestScale) : greater(*scale / 2, 1 / kLargestScale);
   }
 
   static MARVIN_HOST_DEVICE void apply(Cell cell, const UpdateRule& rule, const Chunk* chunks, const Verdict* decided) {
@@ -100,7 +106,9 @@ class Update {
     if (chunk.clears) store_pack(static_cast<ComputeT*>(chunk.gradient), pack, {});
     if (!verdict.applies) return;
     w += (chunk.share > 0 ? UpdateRule::step_of_statistic(w, g * chunk.share, first)
-                          : rule.step(w, g * verdict.gradient_factor, verdict.rate * chunk.lr_mult, verdict.correction, chunk.decay, first, second)) * -1;
+                          : rule.step(w, g * verdict.gradient_factor, verdict.rate * chunk.lr_mult, verdict.correction,
+                                      chunk.decay, first, second)) *
+         -1;
     store_pack(chunk.master, pack, w);
     store_pack(chunk.first, pack, first);
     if (chunk.second) store_pack(chunk.second, pack, second);
@@ -122,10 +130,13 @@ class Update {
       Value* total = sums ? steps.graph.lasting(parameter.master) : parts.front();
       for (std::size_t i = 0; sums && i < parts.size(); ++i) steps.each<add>({total->stored_count()}, parts[i], total);
       const bool has_second = settings.optimizer.has_second_state() && !parameter.statistic;
-      targets_.push_back({&parameter, total, solver_state(model_, parameter, 1), has_second ? solver_state(model_, parameter, 2) : nullptr,
-                          sums, std::ssize(parts) * settings.train_iter});
+      targets_.push_back({&parameter, total, solver_state(model_, parameter, 1),
+                          has_second ? solver_state(model_, parameter, 2) : nullptr, sums,
+                          std::ssize(parts) * settings.train_iter});
     }
-    if (targets_.empty()) fail(printable(model_.file.path()), " has nothing to train: no layer of the Training phase has unfrozen parameters");
+    if (targets_.empty())
+      fail(printable(model_.file.path()),
+           " has nothing to train: no layer of the Training phase has unfrozen parameters");
   }
 
   // Adds the steps that end an iteration.
@@ -134,7 +145,8 @@ class Update {
     Value* verdict = graph.lasting(Format::array<Verdict>(1));
     Value* planned = settings_.milestones.empty() ? nullptr : graph.table(settings_.milestones);
     steps_.begin(nullptr, "learning rate");
-    steps_.each<plan>({1}, settings_.schedule, settings_.optimizer, planned, std::ssize(settings_.milestones), progress_of(model_), verdict);
+    steps_.each<plan>({1}, settings_.schedule, settings_.optimizer, planned, std::ssize(settings_.milestones),
+                      progress_of(model_), verdict);
 
     steps_.begin(nullptr, "gradient check");
     Value* all = table_of(targets_);
@@ -146,12 +158,14 @@ class Update {
     constexpr Index kLarge = 8 << 20;
     steps_.begin(nullptr, "update");
     std::vector<std::vector<Target>> launches(1);
-    for (const Target& target : targets_) (target.gradient->stored_count() < kLarge ? launches.front() : launches.emplace_back()).push_back(target);
+    for (const Target& target : targets_)
+      (target.gradient->stored_count() < kLarge ? launches.front() : launches.emplace_back()).push_back(target);
     for (const std::vector<Target>& targets : launches) {
       if (targets.empty()) continue;
       for (const Target& target : targets) {
         target.sums ? steps_.also_writes(target.gradient) : steps_.also_reads(target.gradient);
-        for (Value* value : {&target.parameter->master, target.first, target.second, target.parameter->copy.lasting ? &target.parameter->copy : nullptr}) {
+        for (Value* value : {&target.parameter->master, target.first, target.second,
+                             target.parameter->copy.lasting ? &target.parameter->copy : nullptr}) {
           if (value) steps_.also_writes(value);
         }
       }
@@ -192,7 +206,8 @@ class Update {
     return steps_.graph.table<Chunk>(count, [targets, decay = settings_.optimizer.weight_decay] {
       std::vector<Chunk> chunks;
       for (const Target& target : targets) {
-        for (Index start = 0; start < target.gradient->stored_count(); start += Chunk::kSize) chunks.push_back(target.chunk(start, decay));
+        for (Index start = 0; start < target.gradient->stored_count(); start += Chunk::kSize)
+          chunks.push_back(target.chunk(start, decay));
       }
       return chunks;
     });

@@ -31,26 +31,34 @@ struct UpdateRule {
   MARVIN_HOST_DEVICE ComputeT penalty(ComputeT w) const { return l1 ? static_cast<ComputeT>((w > 0) - (w < 0)) : w; }
 
   // What to subtract from each weight. `correction` removes the start-up bias of Adam's moments.
-  MARVIN_HOST_DEVICE Pack step(const Pack& w, Pack g, ComputeT rate, ComputeT correction, ComputeT decay, Pack& first, Pack& second) const {
+  MARVIN_HOST_DEVICE Pack step(const Pack& w, Pack g, ComputeT rate, ComputeT correction, ComputeT decay, Pack& first,
+                               Pack& second) const {
     if (kind != Kind::AdamW) MARVIN_EACH_LANE(i) g[i] += decay * penalty(w[i]);
     Pack u;
     switch (kind) {
       case Kind::SGD: MARVIN_EACH_LANE(i) u[i] = first[i] = momentum * first[i] + rate * g[i]; break;
-      case Kind::NAG: MARVIN_EACH_LANE(i) u[i] = momentum * (first[i] = momentum * first[i] + rate * g[i]) + rate * g[i]; break;
-      case Kind::AdaGrad:
-        MARVIN_EACH_LANE(i) u[i] = first[i] = momentum * first[i] + rate * g[i] / (std::sqrt(second[i] += g[i] * g[i]) + delta);
+      case Kind::NAG:
+        MARVIN_EACH_LANE(i) u[i] = momentum * (first[i] = momentum * first[i] + rate * g[i]) + rate * g[i];
         break;
-      case Kind::RMSprop: MARVIN_EACH_LANE(i) u[i] = rate * g[i] / (std::sqrt(blend(first[i], second_momentum, g[i] * g[i])) + delta); break;
+      case Kind::AdaGrad:
+        MARVIN_EACH_LANE(i)
+        u[i] = first[i] = momentum * first[i] + rate * g[i] / (std::sqrt(second[i] += g[i] * g[i]) + delta);
+        break;
+      case Kind::RMSprop:
+        MARVIN_EACH_LANE(i) u[i] = rate * g[i] / (std::sqrt(blend(first[i], second_momentum, g[i] * g[i])) + delta);
+        break;
       case Kind::AdaDelta:
         MARVIN_EACH_LANE(i) {
-          const ComputeT scaled = g[i] * std::sqrt((second[i] + delta) / (blend(first[i], momentum, g[i] * g[i]) + delta));
+          const ComputeT scaled =
+              g[i] * std::sqrt((second[i] + delta) / (blend(first[i], momentum, g[i] * g[i]) + delta));
           blend(second[i], momentum, scaled * scaled);
           u[i] = rate * scaled;
         }
         break;
       default:
         MARVIN_EACH_LANE(i) {
-          u[i] = rate * correction * blend(first[i], momentum, g[i]) / (std::sqrt(blend(second[i], second_momentum, g[i] * g[i])) + delta);
+          u[i] = rate * correction * blend(first[i], momentum, g[i]) /
+                 (std::sqrt(blend(second[i], second_momentum, g[i] * g[i])) + delta);
           if (kind == Kind::AdamW) u[i] += rate * decay * penalty(w[i]);
         }
     }
