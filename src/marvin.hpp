@@ -3,11 +3,15 @@
 
 // The layers register themselves, so each only has to be included.
 #include "layers/activation.hpp"
+#include "layers/batch_normalization.hpp"
+#include "layers/concat.hpp"
 #include "layers/convolution.hpp"
 #include "layers/dropout.hpp"
+#include "layers/elementwise.hpp"
 #include "layers/file_data.hpp"
 #include "layers/inner_product.hpp"
 #include "layers/loss.hpp"
+#include "layers/lrn.hpp"
 #include "layers/pooling.hpp"
 #include "layers/softmax.hpp"
 

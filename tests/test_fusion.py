@@ -2,7 +2,7 @@
 
 import pytest
 from support.marks import in_main_builds, in_precisions
-from support.nets import activation, convolution, dropout, inner_product, loss, pooling, softmax, variable
+from support.nets import activation, convolution, dropout, inner_product, layer, loss, pooling, softmax, variable
 from support.probe import Case, check_against_reference, check_finite_differences, coarse, labels
 
 # Chains share these shapes because each new one is timed on the GPU. No ReLU or max pooling follows a smooth function
@@ -23,7 +23,26 @@ def classify(features):
     return [inner_product(features, "score", 5), softmax("score", "prob"), loss("prob label")]
 
 
+def add(inputs, output):
+    return layer("ElementWise", inputs, output, mode="ElementWise_SUM")
+
+
+def norm(source, output):
+    return layer("BatchNormalization", source, output, mode="Spatial")
+
+
+SIDE = convolution("x", "side", 8, [1, 1])
+
 CHAINS = {
+    "conv-sum-relu": Case([X, CONV, SIDE, add("conv side", "y"), activation("y")]),
+    "conv-sum-of-its-own-input": Case([X, SIDE, convolution("side", "z", 8, [1, 1]), add("z side", "y")]),
+    "conv-norm": Case([X, convolution("x", "conv", 8, [3, 3], padding=[1, 1], bias_term=False), norm("conv", "y")]),
+    "norm-sum": Case([X, norm("x", "normal"), SIDE, add("normal side", "y")]),
+    "conv-relu-lrn": Case([X, CONV, activation("conv"), layer("LRN", "conv", "y", alpha=0.5)]),
+    "inception": Case([X, CONV, activation("conv"), SIDE, activation("side"), layer("Concat", "conv side x", "y")]),
+    "relu-read-by-two-convolutions": Case(
+        [X, CONV, activation("conv"), convolution("conv", "a", 8, [1, 1]), convolution("conv", "b", 8, [1, 1])]
+    ),
     "conv-relu-pool": Case([X, CONV, activation("conv", "relu"), pooling("relu", "pool", [2, 2])]),
     "conv-relu-overlapping-pool": Case([X, CONV, activation("conv"), pooling("conv", "pool", [3, 3], stride=[2, 2])]),
     "conv-pool-relu": Case([X, CONV, pooling("conv", "pool", [2, 2]), activation("pool")]),

@@ -33,6 +33,17 @@ def reading(inputs, before=(X,), **data):
 
 # By type, or by type and mode: what makes a case of the layer.
 SPECIAL_INPUTS = {
+    # The divisor stays away from zero, and labels are what EQL compares.
+    "ElementWise ElementWise_DIV": reading("x by", by=abs(coarse(*SHAPE)) + 1),
+    "ElementWise ElementWise_EQL": lambda subject: Case(
+        [
+            X,
+            subject | {"in": ["a", "b"], "out": ["same"]},
+            layer("ElementWise", "x same", "y", mode="ElementWise_MUL"),
+        ],
+        {"a": labels(2, *SHAPE), "b": np.ones(SHAPE, np.float32)},
+    ),
+    "BatchNormalization": reading("x", [variable("x", 16, 5, 3, 2)]),
     "Loss": reading("x target", target=coarse(*SHAPE)),
     "Loss MultinomialLogistic": reading("p label", [X, softmax("x", "p", stable_gradient=False)], label=CLASSES),
     "Loss MultinomialLogistic_StableSoftmax": reading("p label", [X, softmax("x", "p")], label=CLASSES),
@@ -82,6 +93,41 @@ MORE_CASES = {
             ("3d", (2, 8, 5, 4, 5), [2, 3, 2], [2, 1, 2], [0, 1, 0]),
         )
     },
+    **{
+        f"Pooling-max-{name}": on(shape, pooling("x", "y", window, stride=stride, padding=padding))
+        for name, shape, window, stride, padding in (
+            ("unit-stride", (2, 9, 5, 6), [3, 3], [1, 1], [1, 1]),
+            ("3d-tiles", (1, 9, 5, 4, 6), [2, 2, 2], [2, 2, 2], [0, 0, 0]),
+            ("padded-tiles", (1, 3, 5, 6), [2, 2], [2, 2], [1, 2]),
+            ("289-taps", (1, 3, 19, 18), [17, 17], [1, 1], [0, 0]),
+        )
+    },
+    "BatchNormalization-3d": on((3, 20, 2, 3, 4), layer("BatchNormalization", "x", "y", mode="Spatial")),
+    "BatchNormalization-pairs": on_pair(
+        (4, 3, 2, 2), (3, 3, 5, 1), layer("BatchNormalization", "a b", "y z", mode="Spatial")
+    ),
+    **{f"LRN-of-{size}": on((2, 20, 3, 2), layer("LRN", "x", "y", local_size=size, alpha=0.75)) for size in (4, 5, 16)},
+    "Concat-whole-packs": on_pair((2, 8, 3, 2), (2, 16, 3, 2), layer("Concat", "a b a b b a", "y")),
+    "ElementWise-three": on_pair(
+        SHAPE, SHAPE, layer("ElementWise", "a b a", "y", mode="ElementWise_SUM", coeff=[1, -0.5, 0.25])
+    ),
+    **{
+        f"ElementWise-{mode}-broadcast": on_pair(
+            (2, 5, 1, 7), (1, 5, 6, 1), layer("ElementWise", "a b", "y", mode=f"ElementWise_{mode}")
+        )
+        for mode in ("SUB", "MUL", "MAX")
+    },
+    **{
+        f"ElementWise-{mode}-packed": on(
+            SHAPE, activation("x", "s", "Sigmoid"), layer("ElementWise", "x s", "y", mode=f"ElementWise_{mode}")
+        )
+        for mode in ("SUB", "MUL", "MIN", "DIV")
+    },
+    "ElementWise-factors-by-item": on(
+        SHAPE,
+        layer("ElementWise", "x x x by", "y", mode="ElementWise_SUM", last_in_is_coeff=True),
+        by=coarse(2, 3, 1, 1),
+    ),
     "Pooling-pairs": on_pair((2, 3, 4, 4), (1, 3, 5, 7), pooling("a b", "y z", [2, 2])),
     "Activation-pairs": on_pair((2, 3, 5), (1, 20, 2, 3, 2), activation("a b", "y z", "TanH")),
     "Dropout-pairs": on_pair((2, 20, 3, 3), (2, 1, 9, 9), dropout("a b", "y z", dropout_rate=0.25)),

@@ -73,8 +73,9 @@ struct alignas(16) StoredPack {
   uint4 words[sizeof(T) * kLanes / sizeof(uint4)];
 
   MARVIN_HOST_DEVICE Pack unpacked() const {
+    const StoredPack whole = *this;
     T lanes[kLanes];
-    memcpy(static_cast<void*>(lanes), words, sizeof lanes);
+    memcpy(static_cast<void*>(lanes), whole.words, sizeof lanes);
     Pack pack;
     MARVIN_EACH_LANE(lane) pack[lane] = static_cast<ComputeT>(lanes[lane]);
     return pack;
@@ -91,8 +92,7 @@ struct alignas(16) StoredPack {
 
 template <class T>
 MARVIN_HOST_DEVICE Pack load_pack(const T* data, Index pack) {
-  const StoredPack<T> stored = reinterpret_cast<const StoredPack<T>*>(data)[pack];
-  return stored.unpacked();
+  return reinterpret_cast<const StoredPack<T>*>(data)[pack].unpacked();
 }
 
 template <class T>

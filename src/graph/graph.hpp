@@ -150,6 +150,13 @@ class Graph {
     tidy();
   }
 
+  // Moves an earlier layer to just ahead of the one that is being rewritten.
+  void move_here(const Layer& layer) {
+    auto position = insertion_;
+    while (position->get() != &layer) --position;
+    layers.splice(insertion_, layers, position);
+  }
+
   Value* in_layout(Value* value, Layout layout, const Layer& user);  // In convert.hpp.
 
   // Drops layers whose outputs nothing reads, and works out again who reads what and which values need gradients.

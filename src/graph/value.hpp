@@ -57,6 +57,18 @@ struct Field {
   double offset = 0;
 };
 
+// Makes `field` cover `other` too. Where their positions do not step alike, no one extent describes both.
+inline void widen_field(std::vector<Field>& field, const std::vector<Field>& other) {
+  const auto step_alike = [](const Field& a, const Field& b) { return a.gap == b.gap; };
+  if (!std::equal(field.begin(), field.end(), other.begin(), other.end(), step_alike)) field.clear();
+  for (std::size_t axis = 0; axis < field.size(); ++axis) {
+    Field& own = field[axis];
+    const double end = greater(own.offset + own.size, other[axis].offset + other[axis].size);
+    own.offset = lesser(own.offset, other[axis].offset);
+    own.size = end - own.offset;
+  }
+}
+
 struct Value : Format {
   std::string name;
 
@@ -68,6 +80,7 @@ struct Value : Format {
   std::vector<Field> field{};      // Empty where no such extent exists.
   bool constant = false;           // It changes only when weights are loaded.
   bool rectified = false;          // It ends in a fused ReLU, whose gradient its consumers may apply.
+  Value* bias = nullptr;           // What its producer added to every row, whose gradient its consumer may sum.
 
   bool needs_gradient = false;
   Value* gradient = nullptr;

@@ -2,12 +2,11 @@
 #pragma once
 
 #include "../steps/convolve.hpp"
+#include "epilogue.hpp"
 
 namespace marvin {
 
-struct Linear : Layer {
-  enum Input : std::uint8_t { kData, kWeight, kBias, kAddend };
-
+struct Linear : LayerWithEpilogue {
   Index num_output = 0;
   bool bias_term = true;
   ParameterSettings weight_settings;
@@ -15,7 +14,6 @@ struct Linear : Layer {
 
   Geometry geometry;
   bool transposed = false;  // The layer's input is the geometry's y.
-  bool rectifies = false;
   double useful_flops = 0;  // Without padding.
 
   void describe(Attributes& attributes) override {
@@ -25,7 +23,6 @@ struct Linear : Layer {
     bias_settings.describe(attributes, "bias");
   }
 
-  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
   double flops() const override { return useful_flops; }
 
   // Filters come in whole packs, as the channels that they make do.
@@ -49,7 +46,7 @@ struct Linear : Layer {
 
   void forward(Steps& steps) override {
     OperandValues values = operands(in[kData], in[kWeight], out[0]);
-    values.bias = in[kBias];
+    values.bias = out[0]->bias = in[kBias];
     values.addend = in[kAddend];
     convolve(steps, transposed ? Unknown::Input : Unknown::Output, geometry, values, rectifies);
   }
@@ -60,10 +57,6 @@ struct Linear : Layer {
     if (gate) store_pack(gated, cell, values = gated_by(gate[cell], values));
     if (addend) addend.put(cell, values);
     return values;
-  }
-
-  static MARVIN_HOST_DEVICE void store_total(const Summed<Pack>& sum, PackOut total) {
-    total.put(sum.column, sum.total);
   }
 
   void backward(Steps& steps) override {

@@ -1,7 +1,8 @@
 // The order of the rewrites. A net gives the same results, within rounding, with all of them off.
 #pragma once
 
-#include "fuse_relu.hpp"
+#include "fold_normalization.hpp"
+#include "fuse_epilogue.hpp"
 #include "narrow_data.hpp"
 #include "unfold_stem.hpp"
 
@@ -11,6 +12,8 @@ inline void rewrite(Graph& graph) {
   graph.tidy();
   if (!graph.model.options.fuse) return;
   drop_idle_dropout(graph);
+  fold_normalization(graph);
+  fuse_residual(graph);
   fuse_relu(graph);
   unfold_stems(graph);
   narrow_data(graph);

@@ -1,0 +1,213 @@
+// BatchNormalization: each channel to mean 0 and variance 1, then a learned scale and shift.
+#pragma once
+
+#include "epilogue.hpp"
+
+namespace marvin {
+
+struct BatchNormalization : LayerWithEpilogue {
+  enum class Mode : std::uint8_t { PerActivation, Spatial };
+  static constexpr int kMean = kAddend + 1;
+  static constexpr int kVariance = kMean + 1;
+
+  Mode mode = Mode::PerActivation;
+  ComputeT epsilon = static_cast<ComputeT>(1e-5);
+  ParameterSettings scale_settings{.filler = ParameterSettings::Filler::Constant, .filler_param = 1};
+  ParameterSettings shift_settings{.filler = ParameterSettings::Filler::Constant, .filler_param = 0.001};
+
+  Grid grid{};                // A column for each pack of statistics.
+  bool uses_running = false;  // Otherwise the batch's own statistics.
+  Value* forms = nullptr;
+  Value* masks = nullptr;
+
+  void describe(Attributes& attributes) override {
+    attributes.choose("mode", mode, {"PerActivation", "Spatial"},
+                      {.doc = "Statistics for each channel and position, or, as is usual, for each channel."});
+    attributes.add("epsilon", epsilon, {.doc = "Added to the variance.", .min = 1e-20});
+    scale_settings.describe(attributes, "weight");
+    shift_settings.describe(attributes, "bias");
+  }
+
+  void connect(Graph& graph) override {
+    const Shape& input = in[kData]->shape;
+    const Shape shape = mode == Mode::Spatial ? Shape{1, input.channels()} : input.with(0, 1);
+    const Format format = Format::packed(shape, kCompute);
+    const Shape in_file = shape.extended_to(input.rank());
+    const ParameterSettings zeros{.filler = ParameterSettings::Filler::Constant};
+    const ParameterSettings ones{.filler = ParameterSettings::Filler::Constant, .filler_param = 1};
+    in = {in[kData],
+          graph.parameter(*this, {"weight", format, scale_settings, in_file}),
+          graph.parameter(*this, {"bias", format, shift_settings, in_file}),
+          nullptr,
+          graph.parameter(*this, {"running_mean", format, zeros, in_file, true}),
+          graph.parameter(*this, {"running_var", format, ones, in_file, true})};
+    grid = {in[kData]->packs().count() / format.packs().count(), format.packs().count()};
+    uses_running = !in[kMean]->needs_gradient && in[kMean]->parameter->is_meaningful() &&
+                   in[kVariance]->parameter->is_meaningful();
+  }
+
+  // y = x * scale + shift.
+  struct Form {
+    StoredPack<ComputeT> scale;
+    StoredPack<ComputeT> shift;
+    StoredPack<ComputeT> mean;
+    StoredPack<ComputeT> inverse_deviation;
+
+    static MARVIN_HOST_DEVICE Form of(Pack scale, Pack shift, const Pack& mean, const Pack& variance,
+                                      ComputeT epsilon) {
+      Pack inverse;
+      MARVIN_EACH_LANE(i) {
+        inverse[i] = 1 / std::sqrt(variance[i] + epsilon);
+        scale[i] *= inverse[i];
+        shift[i] -= mean[i] * scale[i];
+      }
+      using Stored = StoredPack<ComputeT>;
+      return {Stored::of(scale), Stored::of(shift), Stored::of(mean), Stored::of(inverse)};
+    }
+  };
+
+  // dx = dy * Form::scale + x * of_x + constant.
+  struct Correction {
+    StoredPack<ComputeT> of_x;
+    StoredPack<ComputeT> constant;
+  };
+
+  using TwoSums = Lanes<ComputeT, 2 * kLanes>;
+
+  static MARVIN_HOST_DEVICE void form_of_running(Index column, ComputeT epsilon, const ComputeT* scale,
+                                                 const ComputeT* shift, const ComputeT* mean, const ComputeT* variance,
+                                                 Form* forms) {
+    forms[column] = Form::of(load_pack(scale, column), load_pack(shift, column), load_pack(mean, column),
+                             load_pack(variance, column), epsilon);
+  }
+
+  // Measured from the first row, so that a large mean does not cancel the variance away.
+  static MARVIN_HOST_DEVICE TwoSums moments(Cell cell, PackIn x) {
+    const Pack values = x[cell];
+    const Pack origin = x[cell.column];
+    TwoSums sums;
+    MARVIN_EACH_LANE(i) sums[i] = values[i] - origin[i], sums[kLanes + i] = sums[i] * sums[i];
+    return sums;
+  }
+
+  static MARVIN_HOST_DEVICE void form_of_batch(const Summed<TwoSums>& sum, ComputeT rows, ComputeT epsilon, PackIn x,
+                                               const ComputeT* scale, const ComputeT* shift, Form* forms,
+                                               ComputeT* batch_mean, ComputeT* batch_variance) {
+    Pack mean = x[sum.column];
+    Pack variance;
+    MARVIN_EACH_LANE(i) {
+      const ComputeT offset = sum.total[i] / rows;
+      mean[i] += offset;
+      variance[i] = greater<ComputeT>(sum.total[kLanes + i] / rows - offset * offset, 0);
+    }
+    forms[sum.column] = Form::of(load_pack(scale, sum.column), load_pack(shift, sum.column), mean, variance, epsilon);
+    if (!batch_mean) return;
+    store_pack(batch_mean, sum.column, mean);
+    store_pack(batch_variance, sum.column, variance * (rows / greater<ComputeT>(rows - 1, 1)));
+  }
+
+  // A fused ReLU leaves a bit per number, so that backward need not read the output.
+  static MARVIN_HOST_DEVICE void normalise(Cell cell, const Form* forms, PackIn x, PackIn addend, bool rectifies,
+                                           PackOut y, std::uint8_t* masks) {
+    Pack values = x[cell];
+    const Pack added = addend ? addend[cell] : Pack{};
+    const Pack scale = forms[cell.column].scale.unpacked();
+    const Pack shift = forms[cell.column].shift.unpacked();
+    unsigned mask = 0;
+    MARVIN_EACH_LANE(i) {
+      values[i] = values[i] * scale[i] + shift[i] + added[i];
+      mask |= static_cast<unsigned>(values[i] > 0) << i;
+      if (rectifies) values[i] = greater<ComputeT>(values[i], 0);
+    }
+    y.put(cell, values);
+    if (masks) masks[cell] = static_cast<std::uint8_t>(mask);
+  }
+
+  static MARVIN_HOST_DEVICE Pack masked(Index pack, PackIn dy, const std::uint8_t* masks) {
+    const unsigned mask = masks ? masks[pack] : 0xff;
+    Pack values = dy[pack];
+    MARVIN_EACH_LANE(i) values[i] = mask >> i & 1 ? values[i] : 0;
+    return values;
+  }
+
+  static MARVIN_HOST_DEVICE TwoSums gradient_moments(Cell cell, const Form* forms, PackIn x, PackIn dy,
+                                                     const std::uint8_t* masks) {
+    const Pack values = x[cell];
+    const Pack g = masked(cell, dy, masks);
+    const Pack mean = forms[cell.column].mean.unpacked();
+    TwoSums sums;
+    MARVIN_EACH_LANE(i) sums[i] = g[i], sums[kLanes + i] = g[i] * (values[i] - mean[i]);
+    return sums;
+  }
+
+  // `share` is one over the rows, or 0 where the statistics do not depend on the batch.
+  static MARVIN_HOST_DEVICE void correction_of(const Summed<TwoSums>& sum, ComputeT share, const Form* forms,
+                                               Correction* corrections, ComputeT* scale_gradient,
+                                               ComputeT* shift_gradient) {
+    const Form& form = forms[sum.column];
+    const Pack scale = form.scale.unpacked();
+    const Pack mean = form.mean.unpacked();
+    const Pack inverse = form.inverse_deviation.unpacked();
+    Pack of_scale;
+    Pack of_shift;
+    Pack of_x;
+    Pack constant;
+    MARVIN_EACH_LANE(i) {
+      of_shift[i] = sum.total[i];
+      of_scale[i] = sum.total[kLanes + i] * inverse[i];
+      of_x[i] = -scale[i] * of_scale[i] * inverse[i] * share;
+      constant[i] = -scale[i] * of_shift[i] * share - of_x[i] * mean[i];
+    }
+    corrections[sum.column] = {StoredPack<ComputeT>::of(of_x), StoredPack<ComputeT>::of(constant)};
+    if (scale_gradient)
+      store_pack(scale_gradient, sum.column, of_scale), store_pack(shift_gradient, sum.column, of_shift);
+  }
+
+  static MARVIN_HOST_DEVICE void pass_back(Cell cell, const Form* forms, const Correction* corrections, PackIn x,
+                                           PackIn dy, const std::uint8_t* masks, PackOut dx, PackOut addend_gradient) {
+    Pack values = x[cell];
+    const Pack g = masked(cell, dy, masks);
+    const Pack scale = forms[cell.column].scale.unpacked();
+    const Pack of_x = corrections[cell.column].of_x.unpacked();
+    const Pack constant = corrections[cell.column].constant.unpacked();
+    MARVIN_EACH_LANE(i) values[i] = g[i] * scale[i] + values[i] * of_x[i] + constant[i];
+    if (dx) dx.put(cell, values);
+    if (addend_gradient) addend_gradient.put(cell, g);
+  }
+
+  void forward(Steps& steps) override {
+    forms = steps.scratch(Format::array<Form>(grid.columns));
+    if (uses_running) {
+      steps.each<form_of_running>({grid.columns}, epsilon, in[kWeight], in[kBias], in[kMean], in[kVariance], forms);
+    } else {
+      if (!in[kMean]->needs_gradient) {
+        steps.graph.model.notice_once(
+            "The weights hold no running statistics, so BatchNormalization uses each batch's own: "
+            "an item's result depends on the rest of its batch.");
+      }
+      steps.sums(grid, steps.bind<moments>(in[kData]),
+                 steps.bind<form_of_batch>(grid.rows, epsilon, in[kData], in[kWeight], in[kBias], forms,
+                                           steps.gradient(in[kMean]), steps.gradient(in[kVariance])));
+    }
+    if (rectifies && out[0]->needs_gradient) masks = steps.scratch(Format::array<std::uint8_t>(grid.count()));
+    steps.each<normalise>(grid, forms, in[kData], in[kAddend], rectifies, out[0], masks);
+  }
+
+  void backward(Steps& steps) override {
+    Value* dy = steps.gradient(out[0]);
+    Value* corrections = steps.scratch(Format::array<Correction>(grid.columns));
+    steps.sums(grid, steps.bind<gradient_moments>(forms, in[kData], dy, masks),
+               steps.bind<correction_of>(uses_running ? 0 : 1 / static_cast<double>(grid.rows), forms, corrections,
+                                         steps.gradient(in[kWeight]), steps.gradient(in[kBias])));
+    steps.each<pass_back>(grid, forms, corrections, in[kData], dy, masks, steps.gradient(in[kData]),
+                          steps.gradient(in[kAddend]));
+  }
+};
+
+inline const Register<BatchNormalization> kBatchNormalization{
+    "BatchNormalization",
+    {.doc = "Normalises by the batch's statistics in training, and by their running averages (momentum 0.1) in testing "
+            "or when "
+            "frozen. Weights that lack `running_mean` and `running_var` always use the batch's."}};
+
+}  // namespace marvin

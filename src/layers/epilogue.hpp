@@ -1,0 +1,34 @@
+// Layers that can add a tensor to their result and apply a ReLU to it on its way out.
+#pragma once
+
+#include "../steps/steps.hpp"
+
+namespace marvin {
+
+struct LayerWithEpilogue : Layer {
+  enum Input : std::uint8_t { kData, kWeight, kBias, kAddend };
+
+  bool rectifies = false;
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
+};
+
+MARVIN_HOST_DEVICE inline void store_total(const Summed<Pack>& sum, PackOut total) { total.put(sum.column, sum.total); }
+
+// The gradient of the bias that was added to `value`, if the only consumer of that value may work it out in passing.
+inline Value* bias_gradient_behind(Steps& steps, const Value* value) {
+  return steps.fuses() && value->consumers.size() == 1 ? steps.gradient(value->bias) : nullptr;
+}
+
+// Runs a kernel that writes the gradient of `value`, gated if that is rectified, and returns each pack that it wrote.
+template <auto kFunction, class... Arguments>
+void write_gated_gradient(Steps& steps, Value* value, const Arguments&... arguments) {
+  Value* gradient = steps.gradient(value);
+  Value* bias = gradient->begun ? nullptr : bias_gradient_behind(steps, value);
+  steps.gating(gradient, [&] {
+    if (!bias) return steps.each<kFunction>(value->packs(), arguments..., gradient);
+    steps.sums(value->packs(), steps.bind<kFunction>(arguments..., gradient), steps.bind<store_total>(bias));
+  });
+}
+
+}  // namespace marvin

@@ -1,0 +1,133 @@
+// LRN: each number divided by a power of the sum of squares of its neighbours across channels.
+#pragma once
+
+#include "epilogue.hpp"
+
+namespace marvin {
+
+struct LocalNorm {
+  int before = 0;  // Neighbours on each side.
+  int after = 0;
+  ComputeT factor = 0;  // alpha / local_size
+  ComputeT beta = 0;
+  ComputeT k = 1;
+  Index packs = 1;
+
+  // A pack's channels with kHalo more on each side, indexed from -kHalo. Those beyond the tensor are zero.
+  template <int kHalo>
+  struct Span {
+    ComputeT values[kLanes + 2 * kHalo];
+
+    MARVIN_HOST_DEVICE ComputeT& operator[](int lane) { return values[kHalo + lane]; }
+
+    MARVIN_HOST_DEVICE void load(PackIn x, Cell cell, Index packs) {
+      constexpr int kReach = (kHalo + kLanes - 1) / kLanes;
+      MARVIN_UNROLL
+      for (int step = -kReach; step <= kReach; ++step) {
+        const bool inside = cell.column + step >= 0 && cell.column + step < packs;
+        const Pack pack = x[cell.index + (inside ? step : 0)];
+        MARVIN_EACH_LANE(lane) {
+          const int at = step * kLanes + lane;
+          if (at >= -kHalo && at < kLanes + kHalo) (*this)[at] = inside ? pack[lane] : 0;
+        }
+      }
+    }
+  };
+
+  // The loop has fixed bounds, so that the span stays in registers.
+  template <int kHalo, class Channels>
+  MARVIN_HOST_DEVICE ComputeT base(Channels& x, int lane) const {
+    ComputeT squares = 0;
+    MARVIN_UNROLL
+    for (int d = -kHalo; d <= kHalo; ++d) {
+      if (d >= -before && d <= after) squares += x[lane + d] * x[lane + d];
+    }
+    return k + factor * squares;
+  }
+
+  static MARVIN_HOST_DEVICE ComputeT power(ComputeT base, ComputeT exponent) {
+#ifdef __CUDA_ARCH__
+    if constexpr (kMixedPrecision) return __powf(base, exponent);  // Its error is far below that of 16-bit storage.
+#endif
+    return std::exp2(exponent * std::log2(base));
+  }
+
+  template <int kHalo>
+  static MARVIN_HOST_DEVICE void forward(Cell cell, const LocalNorm& self, PackIn input, PackOut y) {
+    Span<kHalo> x;
+    x.load(input, cell, self.packs);
+    Pack result;
+    MARVIN_EACH_LANE(lane) result[lane] = x[lane] * power(self.base<kHalo>(x, lane), -self.beta);
+    y.put(cell, result);
+  }
+
+  template <int kHalo>
+  static MARVIN_HOST_DEVICE Pack backward(Cell cell, const LocalNorm& self, bool gates, PackIn input,
+                                          PackIn output_gradient, PackOut dx) {
+    Span<2 * kHalo> x;
+    Span<kHalo> dy;
+    x.load(input, cell, self.packs);
+    dy.load(output_gradient, cell, self.packs);
+    Span<kHalo> pulls;  // On each neighbour, per unit of that neighbour.
+    MARVIN_UNROLL
+    for (int lane = -kHalo; lane < kLanes + kHalo; ++lane) {
+      const ComputeT base = self.base<kHalo>(x, lane);
+      const ComputeT share = dy[lane] * power(base, -self.beta - 1);
+      pulls[lane] = share * x[lane];
+      dy[lane] = share * base;
+    }
+    Pack result;
+    MARVIN_EACH_LANE(lane) {
+      ComputeT pull = 0;
+      MARVIN_UNROLL
+      for (int d = -kHalo; d <= kHalo; ++d) {
+        if (d >= -self.after && d <= self.before) pull += pulls[lane + d];
+      }
+      result[lane] = gates && x[lane] <= 0 ? 0 : dy[lane] - 2 * self.factor * self.beta * x[lane] * pull;
+    }
+    dx.put(cell, result);
+    return result;
+  }
+};
+
+struct Lrn : Layer {
+  static constexpr int kUsualHalo = 2;
+  static constexpr int kWidestHalo = 8;
+
+  int mode = 0;
+  int size = 5;
+  double alpha = 1e-4;
+  ComputeT beta = 0.75;
+  ComputeT k = 1;
+
+  void describe(Attributes& attributes) override {
+    attributes.choose("mode", mode, {"CrossChannel"}, {.doc = "The only one."});
+    attributes.add("local_size", size, {.doc = "The channels in each sum.", .min = 1, .max = 2 * kWidestHalo});
+    attributes.add("alpha", alpha, {.doc = "The factor of the mean square.", .min = 0});
+    attributes.add("beta", beta, {.doc = "The exponent.", .min = 0.01});
+    attributes.add("k", k, {.doc = "The constant term.", .min = 1e-5});
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
+  LocalNorm norm() const {
+    return {(size - 1) / 2, size / 2, static_cast<ComputeT>(alpha / size), beta, k, in[0]->packs().columns};
+  }
+
+  void forward(Steps& steps) override {
+    size / 2 <= kUsualHalo ? steps.each<LocalNorm::forward<kUsualHalo>>(in[0]->packs(), norm(), in[0], out[0])
+                           : steps.each<LocalNorm::forward<kWidestHalo>>(in[0]->packs(), norm(), in[0], out[0]);
+  }
+
+  void backward(Steps& steps) override {
+    Value* dy = steps.gradient(out[0]);
+    if (size / 2 <= kUsualHalo)
+      return write_gated_gradient<LocalNorm::backward<kUsualHalo>>(steps, in[0], norm(), in[0]->rectified, in[0], dy);
+    steps.each<LocalNorm::backward<kWidestHalo>>(in[0]->packs(), norm(), false, in[0], dy, steps.gradient(in[0]));
+  }
+};
+
+inline const Register<Lrn> kLrn{
+    "LRN",
+    {.doc = "Local response normalisation: x * (k + alpha * the mean square of neighbouring channels) ^ -beta."}};
+
+}  // namespace marvin
