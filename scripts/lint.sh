@@ -20,13 +20,13 @@ on_files() {
 }
 cpp=('*.cu' '*.hpp' ':!marvin.hpp')
 
-# The harness includes every part of src/, so two translation units cover all the C++.
+# The harness includes every part of src/, so this one translation unit covers the C++.
 tidy() {
   local found cuda includes
   found=$(./compile.sh --dry-run) || return
   cuda=$(sed -n 's/^CUDA [0-9]*: //p' <<<"$found")
   mapfile -t includes < <(tail -n 1 <<<"$found" | xargs -n 1 | sed -n 's|^-I/|-isystem/|p')
-  printf '%s\n' tests/harness.cu marvin.cu | xargs -P 2 -I {} clang-tidy --quiet {} -- -std=c++20 -x cuda \
+  clang-tidy --quiet tests/harness.cu -- -std=c++20 -x cuda \
     --cuda-host-only --cuda-path="$cuda" --cuda-gpu-arch=sm_90 -nocudalib -Wno-unknown-cuda-version \
     --target="$(uname -m)-linux-gnu" --gcc-toolchain=/usr --sysroot=/ \
     "${includes[@]}" -isystem "$cuda/include/cccl" -DDATATYPE=0

@@ -1,7 +1,7 @@
 // The command line as a library, so that the tests run it in their own process, with one more layer.
 #include "../src/marvin.hpp"
 
-namespace harness {
+namespace {
 
 // Outputs its own parameter, which lets a test read the gradient of another layer's input.
 struct Variable : marvin::Layer {
@@ -27,7 +27,7 @@ struct Variable : marvin::Layer {
 
 const marvin::Register<Variable> kVariable{"Variable", {.doc = "A parameter.", .min_inputs = 0, .max_inputs = 0}};
 
-}  // namespace harness
+}  // namespace
 
 extern "C" __attribute__((visibility("default"))) int marvin_main(int argc, const char** argv) {
   return marvin::command_line(argc, argv);

@@ -93,7 +93,7 @@ class Graph {
   Value* table(Index count, std::function<std::vector<T>()> make) {
     Value* value = lasting(Format::array<T>(count));
     value->constant = true;
-    value->initialise = [make](const Device& device, Value& self) {
+    value->initialise = [make = std::move(make)](const Device& device, Value& self) {
       device.copy(self.start, make().data(), self.bytes());
     };
     return value;

@@ -160,13 +160,13 @@ class Attributes {
 
   template <class T>
   static std::string json_of(const T& member) {
-    if constexpr (std::is_same_v<T, bool>)
+    if constexpr (std::is_same_v<T, bool>) {
       return member ? "true" : "false";
-    else if constexpr (std::is_arithmetic_v<T>)
+    } else if constexpr (std::is_arithmetic_v<T>) {
       return text(member);
-    else if constexpr (std::is_same_v<T, std::string>)
+    } else if constexpr (std::is_same_v<T, std::string>) {
       return json_string(member);
-    else {
+    } else {
       Names items;
       for (const auto& item : member) items.push_back(json_of(item));
       return '[' + join(items) + ']';

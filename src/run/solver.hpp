@@ -177,7 +177,8 @@ class Solver {
 
   void catch_up(TrainingLog& log) {
     if (!sent_) return;
-    const auto [iteration, readout] = *std::exchange(sent_, std::nullopt);
+    const auto [iteration, readout] = *sent_;
+    sent_.reset();
     const std::vector<Reading> readings = readout->collect();
     progress_ = readout->get<Progress>(0);
     check_progress(false);
