@@ -39,14 +39,15 @@ class Net:
         return self.add("Pooling", name, x, mode=mode, window=window, stride=stride, **keys)
 
     def average(self, name: str, x: str) -> str:
-        return self.add("Pooling", name, x, mode="average_include", **{"global": True})
+        keys: Keys = {"mode": "average_include", "global": True}
+        return self.add("Pooling", name, x, **keys)
 
     def sum(self, name: str, a: str, b: str) -> str:
         return self.add("ElementWise", name, a, b, mode="ElementWise_SUM")
 
     def conv(self, name: str, x: str, width: int, window: int, **keys: Any) -> str:
-        keys = {"num_output": width, "window": window, "padding": window // 2, "weight_filler": "Kaiming"} | keys
-        return self.add("Convolution", name, x, **keys)
+        usual: Keys = {"num_output": width, "window": window, "padding": window // 2, "weight_filler": "Kaiming"}
+        return self.add("Convolution", name, x, **usual | keys)
 
     def conv_bn(self, name: str, norm: str, x: str, width: int, window: int, **keys: Any) -> str:
         x = self.conv(name, x, width, window, bias_term=False, **keys)
@@ -230,7 +231,7 @@ def mobilenet() -> Net:
 
 
 def unet3d() -> Net:
-    net = Net("volumes", 2, schedule(0.001, 10_000, 10, solver="AdamW", weight_decay=0.01))
+    net = Net("volumes", 2, schedule(0.002, 1500, 10, solver="AdamW", weight_decay=0.01))
 
     def level(name: str, x: str, width: int) -> str:
         return net.block(f"{name}b", net.block(f"{name}a", x, width), width)

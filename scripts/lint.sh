@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: scripts/lint.sh [--fix] [clang-format|clang-tidy|shellcheck|ruff|mypy|merged]...
+# Usage: scripts/lint.sh [--fix] [clang-format|clang-tidy|shellcheck|ruff|mypy|merged|models|reference]...
 # Runs those checks, or all, each counting as one test. --fix formats C++ and Python, then runs only the checks named.
 set -euo pipefail
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
@@ -40,6 +40,8 @@ check() {
     ruff) ruff check --quiet && ruff format --quiet --check ;;
     mypy) on_files '*.py' ':!tests' -- mypy --strict --no-error-summary ;;
     merged) scripts/merge.py --check ;;
+    models) models/generate.py --check ;;
+    reference) tests/build.sh marvin && "${MARVIN_BUILD:-build}/marvin" layers | diff docs/layers.md - ;;
     *) echo "lint.sh: unknown check '$1'" >&2 && false ;;
   esac
 }
@@ -52,7 +54,7 @@ if [[ ${1:-} == --fix ]]; then
   (($#)) || exit 0
 fi
 
-(($#)) || set -- clang-format clang-tidy shellcheck ruff mypy merged
+(($#)) || set -- clang-format clang-tidy shellcheck ruff mypy merged models reference
 failed=0
 for name; do
   SECONDS=0
