@@ -10,7 +10,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 MODELS = Path(__file__).resolve().parent
 UINT8_TYPE_ID, CHAR_TYPE_ID = 3, 11
 ALPHABET = string.ascii_lowercase + " ."
-Array = NDArray[Any]
+Array: TypeAlias = NDArray[Any]
 
 
 @dataclass
@@ -109,7 +109,7 @@ def autoencoder(task: Task) -> Score:
     mean = task.fashion_mnist("train")[0].mean(axis=0) / 256
     images = task.fashion_mnist("test")[0] / 256
     (decoded,) = task.train_and_extract("image")
-    errors = np.mean((decoded - images) ** 2), np.mean((mean - images) ** 2)
+    errors = float(np.mean((decoded - images) ** 2)), float(np.mean((mean - images) ** 2))
     return Score("mean squared error", *errors, "the mean image", lower_is_better=True)
 
 
