@@ -15,4 +15,5 @@ exec ./marvin train models/lenet/net.json \
   --set "dataTrain.file_data=$data/train-images.tensor,$data/train-labels.tensor" \
   --set "dataTest.file_data=$data/test-images.tensor,$data/test-labels.tensor" \
   --set dataTest.batch_size=100 --set train.test_iter=100 --set train.test_interval=1000 \
-  --set train.max_iter=10000 --set train.path=runs/lenet-full "$@"
+  --set train.base_lr=0.01 --set train.display_iter=100 --set train.max_iter=10000 \
+  --set train.path=runs/lenet-full "$@"
