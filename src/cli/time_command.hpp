@@ -19,8 +19,13 @@ struct StepTime {
 inline double milliseconds_per_iteration(Program& program) {
   constexpr double kRunMilliseconds = 100;
   const Stopwatch stopwatch(program.graph().model.device);
+  // As the commands run them: training overlaps its iterations, and inference ends one batch before the next.
+  const auto run = [&](Index count) {
+    for (Index sent = 0, at_once = program.graph().trains() ? count : 1; sent < count; sent += at_once)
+      program.run(at_once);
+  };
   const auto time = [&](Index count) {
-    return stopwatch.milliseconds([&] { program.run(count); }) / static_cast<double>(count);
+    return stopwatch.milliseconds([&] { run(count); }) / static_cast<double>(count);
   };
   time(1);
   const Index once = divide_up(static_cast<Index>(kRunMilliseconds * 1000), static_cast<Index>(time(1) * 1000) + 1);

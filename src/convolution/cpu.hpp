@@ -71,8 +71,7 @@ class Convolver {
     parallel_for(packs.count(), kCellsPerThreadTask, [&](Index begin, Index end) {
       for (Index i = begin; i < end; ++i) {
         const Cell cell{i / packs.columns, i % packs.columns, i};
-        store_pack(operands_.result(p_.unknown), i,
-                   reference::expected(p_, operands_, cell, load_pack(result_.data(), i)));
+        store_pack(operands_.result(p_.unknown), i, completed(p_, operands_, cell, load_pack(result_.data(), i)));
       }
     });
   }

@@ -94,6 +94,12 @@ MARVIN_HOST_DEVICE inline Pack finished(Pack values, Cell cell, const Epilogue& 
   return epilogue.gate ? gated_by(load_pack(operands.gate, cell.index), values) : values;
 }
 
+// What the pack at `cell` of the result becomes, given the sum of its products.
+MARVIN_HOST_DEVICE inline Pack completed(const Problem& p, const Operands& operands, Cell cell, Pack sum) {
+  if (p.epilogue.accumulate) sum += load_pack(operands.result(p.unknown), cell.index);
+  return finished(sum, cell, p.epilogue, operands);
+}
+
 // One way to compute one problem on the GPU.
 struct Plan {
   std::string recipe;  // What its engine needs to build it again.

@@ -46,12 +46,6 @@ inline Grid packs_of(const Problem& p) {
   return {p.result_rows(), p.result_columns() / kLanes};
 }
 
-// What the pack at `cell` should become, given the sum of its products.
-MARVIN_HOST_DEVICE inline Pack expected(const Problem& p, const Operands& operands, Cell cell, Pack sum) {
-  if (p.epilogue.accumulate) sum += load_pack(operands.result(p.unknown), cell.index);
-  return finished(sum, cell, p.epilogue, operands);
-}
-
 struct WholeKernel {
   Problem problem;
   Operands operands;
@@ -61,7 +55,7 @@ struct WholeKernel {
     const Cell cell{team.row / columns, team.row % columns, team.row};
     Pack sum = partial_sum(problem, operands, cell, team.member, team.size);
     MARVIN_EACH_LANE(lane) sum[lane] = team.sum(sum[lane]);
-    if (team.member == 0) store_pack(operands.result(problem.unknown), cell, expected(problem, operands, cell, sum));
+    if (team.member == 0) store_pack(operands.result(problem.unknown), cell, completed(problem, operands, cell, sum));
   }
 };
 

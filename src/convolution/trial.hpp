@@ -43,7 +43,7 @@ struct Samples {
   }
 
   MARVIN_HOST_DEVICE void operator()(const Summed<Pack>& sum) const {
-    found[sum.column] = reference::expected(problem, operands, cell(sum.column), sum.total);
+    found[sum.column] = completed(problem, operands, cell(sum.column), sum.total);
   }
 };
 

@@ -7,6 +7,7 @@
 #include "../net/options.hpp"
 #include "cublas.hpp"
 #include "cudnn.hpp"
+#include "direct.hpp"
 #include "plan_cache.hpp"
 #include "trial.hpp"
 
@@ -67,7 +68,8 @@ class Tuner {
   }
 
  private:
-  static constexpr std::array<const Engine*, 3> kEngines{&cublas::kEngine, &cudnn::kEngine, &reference::kEngine};
+  static constexpr std::array<const Engine*, 4> kEngines{&cublas::kEngine, &cudnn::kEngine, &direct::kEngine,
+                                                         &reference::kEngine};
 
   struct Candidate : Choice {
     Engine::Draft draft;

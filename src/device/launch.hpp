@@ -130,7 +130,8 @@ __device__ void add_across_block(Lanes<T, kCount>& total, int width) {
 }
 
 // The block that ends last adds the others' partial sums in a fixed order, so the result is repeatable.
-template <class Term, class Finish, class Total>
+// kInFlight terms are computed with no branch between them, so that their loads overlap.
+template <int kInFlight, class Term, class Finish, class Total>
 __global__ void __launch_bounds__(kBlockThreads)
     sum_kernel(SumPlan plan, Total* partials, unsigned* arrivals, const __grid_constant__ Term term,
                const __grid_constant__ Finish finish) {
@@ -140,11 +141,17 @@ __global__ void __launch_bounds__(kBlockThreads)
   const bool inside = column < plan.grid.columns;
   await_inputs();
 
+  // From the last row up: that end is still in the cache, and the next pass starts at the other.
+  const Index step = plan.chunks * depth;
+  const auto term_of = [&](Index row) { return term(Cell{row, column, row * plan.grid.columns + column}); };
+  Index row = inside ? plan.grid.rows - 1 - (Index{blockIdx.y} * depth + level) : -1;
   Total total{};
-#pragma unroll 2
-  for (Index row = Index{blockIdx.y} * depth + level; inside && row < plan.grid.rows; row += plan.chunks * depth) {
-    total += term(Cell{row, column, row * plan.grid.columns + column});
+  for (; row >= (kInFlight - 1) * step; row -= kInFlight * step) {
+    MARVIN_UNROLL
+    for (int i = 0; i < kInFlight; ++i) total += term_of(row - i * step);
   }
+#pragma unroll 1
+  for (; kInFlight > 1 && row >= 0; row -= step) total += term_of(row);
   add_across_block(total, plan.width);
 
   if (plan.chunks > 1) {
@@ -205,13 +212,13 @@ void launch_teams([[maybe_unused]] const Queue& queue, Grid grid, const Kernel& 
 
 // Adds term(Cell), which returns Lanes, down each column, then calls finish(Summed).
 // `partials` holds chunks * columns totals. `arrivals` holds a zero per tile, and is left so.
-template <class Term, class Finish, class Total>
+template <int kInFlight = 1, class Term, class Finish, class Total>
 void launch_sums([[maybe_unused]] const Queue& queue, const SumPlan& plan, Total* partials,
                  [[maybe_unused]] unsigned* arrivals, const Term& term, const Finish& finish) {
 #ifdef __CUDACC__
   if (queue.device->is_gpu()) {
     const dim3 blocks(static_cast<unsigned>(plan.tiles), static_cast<unsigned>(plan.chunks));
-    sum_kernel<<<blocks, kBlockThreads, 0, queue.stream>>>(plan, partials, arrivals, term, finish);
+    sum_kernel<kInFlight><<<blocks, kBlockThreads, 0, queue.stream>>>(plan, partials, arrivals, term, finish);
     return check_launch();
   }
 #endif

@@ -154,6 +154,16 @@ struct Out {
     }
   }
   MARVIN_HOST_DEVICE void put(Index n, Index c, Index p, ComputeT value) const { put(strides(n, c, p), value); }
+
+  // The first `count` lanes, `step` apart, to a tensor that is not a gradient.
+  MARVIN_HOST_DEVICE void put_spaced(Index first, int step, const Pack& values, int count) const {
+    const auto store = [&](auto* start) {
+      MARVIN_EACH_LANE(lane) {
+        if (lane < count) start[lane * step] = values[lane];
+      }
+    };
+    wide ? store(static_cast<ComputeT*>(data) + first) : store(static_cast<StorageT*>(data) + first);
+  }
 };
 
 // The same for packed tensors, indexed by pack.
@@ -162,6 +172,11 @@ struct PackIn {
 
   MARVIN_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
   MARVIN_HOST_DEVICE Pack operator[](Index pack) const { return load_pack(data, pack); }
+
+  // Not yet converted, so that nothing waits for the load.
+  MARVIN_HOST_DEVICE StoredPack<StorageT> stored(Index pack) const {
+    return reinterpret_cast<const StoredPack<StorageT>*>(data)[pack];
+  }
 };
 
 struct PackOut {

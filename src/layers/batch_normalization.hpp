@@ -52,6 +52,7 @@ struct BatchNormalization : LayerWithEpilogue {
     StoredPack<ComputeT> shift;
     StoredPack<ComputeT> mean;
     StoredPack<ComputeT> inverse_deviation;
+    uint4 spacer{};  // Neighbouring threads read neighbouring forms, which must not share cache banks.
 
     static MARVIN_HOST_DEVICE Form of(Pack scale, Pack shift, const Pack& mean, const Pack& variance,
                                       ComputeT epsilon) {
@@ -70,6 +71,20 @@ struct BatchNormalization : LayerWithEpilogue {
   struct Correction {
     StoredPack<ComputeT> of_x;
     StoredPack<ComputeT> constant;
+    uint4 spacer{};
+  };
+
+  // A thread takes neighbouring rows of one column, so that it reads that column's form once.
+  struct Rows {
+    static constexpr int kCount = 2;
+
+    Grid all;
+
+    Grid grid() const { return {divide_up(all.rows, kCount), all.columns}; }
+    MARVIN_HOST_DEVICE bool has(Cell cell, int i) const { return cell.row * kCount + i < all.rows; }
+    MARVIN_HOST_DEVICE Index pack(Cell cell, int i) const {
+      return (cell.row * kCount + (has(cell, i) ? i : 0)) * all.columns + cell.column;
+    }
   };
 
   using TwoSums = Lanes<ComputeT, 2 * kLanes>;
@@ -107,20 +122,31 @@ struct BatchNormalization : LayerWithEpilogue {
   }
 
   // A fused ReLU leaves a bit per number, so that backward need not read the output.
-  static MARVIN_HOST_DEVICE void normalise(Cell cell, const Form* forms, PackIn x, PackIn addend, bool rectifies,
-                                           PackOut y, std::uint8_t* masks) {
-    Pack values = x[cell];
-    const Pack added = addend ? addend[cell] : Pack{};
+  static MARVIN_HOST_DEVICE void normalise(Cell cell, Rows rows, const Form* forms, PackIn x, PackIn addend,
+                                           bool rectifies, PackOut y, std::uint8_t* masks) {
+    StoredPack<StorageT> inputs[Rows::kCount];
+    StoredPack<StorageT> addends[Rows::kCount] = {};
+    MARVIN_UNROLL
+    for (int row = 0; row < Rows::kCount; ++row) {
+      inputs[row] = x.stored(rows.pack(cell, row));
+      if (addend) addends[row] = addend.stored(rows.pack(cell, row));
+    }
     const Pack scale = forms[cell.column].scale.unpacked();
     const Pack shift = forms[cell.column].shift.unpacked();
-    unsigned mask = 0;
-    MARVIN_EACH_LANE(i) {
-      values[i] = values[i] * scale[i] + shift[i] + added[i];
-      mask |= static_cast<unsigned>(values[i] > 0) << i;
-      if (rectifies) values[i] = greater<ComputeT>(values[i], 0);
+    MARVIN_UNROLL
+    for (int row = 0; row < Rows::kCount; ++row) {
+      Pack values = inputs[row].unpacked();
+      const Pack added = addends[row].unpacked();
+      unsigned mask = 0;
+      MARVIN_EACH_LANE(i) {
+        values[i] = values[i] * scale[i] + shift[i] + added[i];
+        mask |= static_cast<unsigned>(values[i] > 0) << i;
+        if (rectifies) values[i] = greater<ComputeT>(values[i], 0);
+      }
+      if (!rows.has(cell, row)) return;
+      y.put(rows.pack(cell, row), values);
+      if (masks) masks[rows.pack(cell, row)] = static_cast<std::uint8_t>(mask);
     }
-    y.put(cell, values);
-    if (masks) masks[cell] = static_cast<std::uint8_t>(mask);
   }
 
   static MARVIN_HOST_DEVICE Pack masked(Index pack, PackIn dy, const std::uint8_t* masks) {
@@ -163,16 +189,27 @@ struct BatchNormalization : LayerWithEpilogue {
       store_pack(scale_gradient, sum.column, of_scale), store_pack(shift_gradient, sum.column, of_shift);
   }
 
-  static MARVIN_HOST_DEVICE void pass_back(Cell cell, const Form* forms, const Correction* corrections, PackIn x,
-                                           PackIn dy, const std::uint8_t* masks, PackOut dx, PackOut addend_gradient) {
-    Pack values = x[cell];
-    const Pack g = masked(cell, dy, masks);
+  static MARVIN_HOST_DEVICE void pass_back(Cell cell, Rows rows, const Form* forms, const Correction* corrections,
+                                           PackIn x, PackIn dy, const std::uint8_t* masks, PackOut dx,
+                                           PackOut addend_gradient) {
+    StoredPack<StorageT> inputs[Rows::kCount];
+    Pack gradients[Rows::kCount];
+    MARVIN_UNROLL
+    for (int row = 0; row < Rows::kCount; ++row) {
+      inputs[row] = x.stored(rows.pack(cell, row));
+      gradients[row] = masked(rows.pack(cell, row), dy, masks);
+    }
     const Pack scale = forms[cell.column].scale.unpacked();
     const Pack of_x = corrections[cell.column].of_x.unpacked();
     const Pack constant = corrections[cell.column].constant.unpacked();
-    MARVIN_EACH_LANE(i) values[i] = g[i] * scale[i] + values[i] * of_x[i] + constant[i];
-    if (dx) dx.put(cell, values);
-    if (addend_gradient) addend_gradient.put(cell, g);
+    MARVIN_UNROLL
+    for (int row = 0; row < Rows::kCount; ++row) {
+      Pack values = inputs[row].unpacked();
+      MARVIN_EACH_LANE(i) values[i] = gradients[row][i] * scale[i] + values[i] * of_x[i] + constant[i];
+      if (!rows.has(cell, row)) return;
+      if (dx) dx.put(rows.pack(cell, row), values);
+      if (addend_gradient) addend_gradient.put(rows.pack(cell, row), gradients[row]);
+    }
   }
 
   void forward(Steps& steps) override {
@@ -185,22 +222,22 @@ struct BatchNormalization : LayerWithEpilogue {
             "The weights hold no running statistics, so BatchNormalization uses each batch's own: "
             "an item's result depends on the rest of its batch.");
       }
-      steps.sums(grid, steps.bind<moments>(in[kData]),
-                 steps.bind<form_of_batch>(grid.rows, epsilon, in[kData], in[kWeight], in[kBias], forms,
-                                           steps.gradient(in[kMean]), steps.gradient(in[kVariance])));
+      steps.sums<4>(grid, steps.bind<moments>(in[kData]),
+                    steps.bind<form_of_batch>(grid.rows, epsilon, in[kData], in[kWeight], in[kBias], forms,
+                                              steps.gradient(in[kMean]), steps.gradient(in[kVariance])));
     }
     if (rectifies && out[0]->needs_gradient) masks = steps.scratch(Format::array<std::uint8_t>(grid.count()));
-    steps.each<normalise>(grid, forms, in[kData], in[kAddend], rectifies, out[0], masks);
+    steps.each<normalise>(Rows{grid}.grid(), Rows{grid}, forms, in[kData], in[kAddend], rectifies, out[0], masks);
   }
 
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
     Value* corrections = steps.scratch(Format::array<Correction>(grid.columns));
-    steps.sums(grid, steps.bind<gradient_moments>(forms, in[kData], dy, masks),
-               steps.bind<correction_of>(uses_running ? 0 : 1 / static_cast<double>(grid.rows), forms, corrections,
-                                         steps.gradient(in[kWeight]), steps.gradient(in[kBias])));
-    steps.each<pass_back>(grid, forms, corrections, in[kData], dy, masks, steps.gradient(in[kData]),
-                          steps.gradient(in[kAddend]));
+    steps.sums<2>(grid, steps.bind<gradient_moments>(forms, in[kData], dy, masks),
+                  steps.bind<correction_of>(uses_running ? 0 : 1 / static_cast<double>(grid.rows), forms, corrections,
+                                            steps.gradient(in[kWeight]), steps.gradient(in[kBias])));
+    steps.each<pass_back>(Rows{grid}.grid(), Rows{grid}, forms, corrections, in[kData], dy, masks,
+                          steps.gradient(in[kData]), steps.gradient(in[kAddend]));
   }
 };
 

@@ -53,20 +53,21 @@ struct Convolution : Linear {
     Format format = filters(shape);
     if (group > 1) format.pitch = shape.channels();
     declare(graph, format, shape, Shape{1, num_output}.extended_to(shape.rank()));
-    if (x_channels % kLanes == 0 && y_channels % kLanes == 0) {
-      geometry.groups = group;
-    } else if (group > 1) {
-      in[kWeight] = graph.derive(*this, {in[kWeight]}, block_diagonal(shape));
-    }
+    geometry.groups = group;
+    // Padding lanes would fall into the last group.
+    if (group > 1 && (x_channels % kLanes != 0 || y_channels % kLanes != 0)) run_as_one_group(graph);
   }
 
-  // Padding lanes would fall into the last group, so such groups run as one, with zeros between them.
-  Rearrange block_diagonal(const Shape& grouped) const {
+  // The filters are laid along a diagonal, with zeros between the groups.
+  void run_as_one_group(Graph& graph) {
+    const Shape grouped = in[kWeight]->shape;
     const Format whole = filters(grouped.with(1, grouped.channels() * group));
-    return {whole, [strides = whole.strides(), outputs = grouped.items() / group, inputs = grouped.channels()](
-                       Index filter, Index channel, Index tap) {
-              return strides(filter, filter / outputs * inputs + channel, tap);
-            }};
+    const auto place = [strides = whole.strides(), outputs = grouped.items() / group, inputs = grouped.channels()](
+                           Index filter, Index channel, Index tap) {
+      return strides(filter, filter / outputs * inputs + channel, tap);
+    };
+    in[kWeight] = graph.derive(*this, {in[kWeight]}, Rearrange(whole, place));
+    geometry.groups = 1;
   }
 };
 

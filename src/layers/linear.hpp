@@ -59,15 +59,20 @@ struct Linear : LayerWithEpilogue {
     return values;
   }
 
+  static MARVIN_HOST_DEVICE Pack read(Cell cell, PackIn dy) { return dy[cell]; }
+
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
     Value* gate = rectifies && !dy->gated ? out[0] : nullptr;
     Value* gated = gate ? dy : nullptr;
     Value* addend = steps.gradient(in[kAddend]);
-    if (Value* bias = steps.gradient(in[kBias]); bias && !bias->begun) {
+    Value* bias = steps.gradient(in[kBias]);
+    const bool sums_bias = bias && !bias->begun;
+    if (gate && sums_bias) {
       steps.sums(dy->packs(), steps.bind<prepare>(dy, gate, gated, addend), steps.bind<store_total>(bias));
-    } else if (gate || addend) {
-      steps.each<prepare>(dy->packs(), dy, gate, gated, addend);
+    } else {
+      if (gate || addend) steps.each<prepare>(dy->packs(), dy, gate, gated, addend);
+      if (sums_bias) steps.sums<4>(dy->packs(), steps.bind<read>(dy), steps.bind<store_total>(bias));
     }
 
     if (Value* dx = steps.gradient(in[kData])) {

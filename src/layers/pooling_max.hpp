@@ -27,7 +27,30 @@ struct Maximum {
   MARVIN_HOST_DEVICE int tap(int lane) const { return taps[lane]; }
 };
 
+// Taps are counted from 1. Zero passes no gradient.
+template <class Tap>
+struct alignas(sizeof(Tap) * kLanes) WinnersOf : Lanes<Tap, kLanes> {};
+
+// The sum of the gradients of the windows that a cell has won, lane by lane.
+template <class Tap>
+struct Winnings {
+  Pack sum{};
+
+  MARVIN_HOST_DEVICE void add(int tap, const WinnersOf<Tap> winners, const StoredPack<StorageT>& stored) {
+    const Pack dy = stored.unpacked();
+    MARVIN_EACH_LANE(lane) sum[lane] += winners[lane] == static_cast<Tap>(tap) ? dy[lane] : 0;
+  }
+
+  MARVIN_HOST_DEVICE Pack values() const { return sum; }
+};
+
 #if __CUDA_ARCH__ >= 800 && DATATYPE == 0
+__device__ inline Pack unpacked_pairs(const __half2* pairs) {
+  StoredPack<StorageT> stored;
+  memcpy(&stored, pairs, sizeof stored);
+  return stored.unpacked();
+}
+
 // Two lanes to an instruction, without conversions: overlapping windows are otherwise bound by arithmetic.
 template <>
 struct Maximum<std::uint8_t> {
@@ -52,19 +75,36 @@ struct Maximum<std::uint8_t> {
     }
   }
 
-  __device__ Pack values() const {
-    StoredPack<StorageT> stored;
-    memcpy(&stored, best, sizeof best);
-    return stored.unpacked();
-  }
+  __device__ Pack values() const { return unpacked_pairs(best); }
   __device__ int tap(int lane) const { return taps[lane / 2] >> 16 * (lane % 2) & 0xffff; }
+};
+
+// The tap numbers are compared as the last bits of halves.
+template <>
+struct Winnings<std::uint8_t> {
+  __half2 sum[kLanes / 2] = {};
+
+  __device__ void add(int tap, const WinnersOf<std::uint8_t>& winners, const StoredPack<StorageT> stored) {
+    const auto as_pair = [](unsigned bits) { return __builtin_bit_cast(__half2_raw, bits); };
+    constexpr unsigned kOne = 0x3c;
+    const uint2 words = *reinterpret_cast<const uint2*>(&winners);
+    const __half2 wanted = as_pair(__byte_perm(tap, kOne, 0x4040));
+    __half2 dy[kLanes / 2];
+    memcpy(static_cast<void*>(dy), &stored, sizeof dy);
+    MARVIN_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      const __half2 found = as_pair(__byte_perm(i < 2 ? words.x : words.y, kOne, i % 2 == 0 ? 0x4140 : 0x4342));
+      sum[i] = __hfma2(__heq2(found, wanted), dy[i], sum[i]);
+    }
+  }
+
+  __device__ Pack values() const { return unpacked_pairs(sum); }
 };
 #endif
 
 template <class Tap>
 struct MaxPool {
-  // Taps are counted from 1. Zero passes no gradient.
-  struct alignas(sizeof(Tap) * kLanes) Winners : Lanes<Tap, kLanes> {};
+  using Winners = WinnersOf<Tap>;
 
   static MARVIN_HOST_DEVICE int tap_number(const Window& window, const Point& out, const Point& in) {
     const auto along = [&](int axis) { return in.at[axis] - window.start(out, axis); };
@@ -104,11 +144,6 @@ struct MaxPool {
     winners[cell] = found;
   }
 
-  static MARVIN_HOST_DEVICE Pack won_by(int tap, const Winners found, Pack dy) {
-    MARVIN_EACH_LANE(lane) dy[lane] = found[lane] == static_cast<Tap>(tap) ? dy[lane] : 0;
-    return dy;
-  }
-
   // Each input cell asks the windows that hold it, of which there are at most kSide by kSide, unless that is 0.
   template <int kSide>
   static MARVIN_HOST_DEVICE void collect(Cell cell, const Window& window, int packs, const Winners* winners, PackIn dy,
@@ -117,10 +152,12 @@ struct MaxPool {
     const Box box = Box::covering(window, in);
     const Index first = in.item * window.output.positions * packs + cell.column;
     constexpr int kNoTap = -1;
-    Pack sum{};
+    winners += first;
+    dy.data += first * kLanes;
+    Winnings<Tap> sum;
     const auto add = [&](const Point& out, bool inside) {
-      const Index at = first + (inside ? window.output.row(out) * packs : 0);
-      sum += won_by(inside ? tap_number(window, out, in) : kNoTap, winners[at], dy[at]);
+      const Index at = Index{inside ? static_cast<int>(window.output.row(out)) : 0} * packs;
+      sum.add(inside ? tap_number(window, out, in) : kNoTap, winners[at], dy.stored(at));
     };
     if constexpr (kSide == 0) {
       MARVIN_EACH_POINT(out, box, 0) add(out, true);
@@ -131,7 +168,7 @@ struct MaxPool {
         add(out, out.at[1] < box.end[1] && out.at[2] < box.end[2]);
       }
     }
-    dx.put(cell, sum);
+    dx.put(cell, sum.values());
   }
 
   // Windows that tile the input can each write their own cells.
@@ -140,9 +177,12 @@ struct MaxPool {
     const Point out = window.output.point(cell.row);
     const Box box = Box::read_by(window, out);
     const Winners found = winners[cell];
-    const Pack values = dy[cell];
-    MARVIN_EACH_POINT(in, box, out.item)
-    dx.put(window.input.row(in) * packs + cell.column, won_by(tap_number(window, out, in), found, values));
+    const StoredPack<StorageT> values = dy.stored(cell);
+    MARVIN_EACH_POINT(in, box, out.item) {
+      Winnings<Tap> won;
+      won.add(tap_number(window, out, in), found, values);
+      dx.put(window.input.row(in) * packs + cell.column, won.values());
+    }
   }
 
   static MARVIN_HOST_DEVICE Pack passed_on(Cell cell, const Winners* winners, PackIn dy) {
@@ -194,7 +234,7 @@ struct MaxPool {
     });
     // The pooled gradient has the same sum, and is several times smaller.
     if (Value* bias = bias_gradient_behind(steps, x))
-      steps.sums(y->packs(), steps.bind<passed_on>(winners, dy), steps.bind<store_total>(bias));
+      steps.sums<4>(y->packs(), steps.bind<passed_on>(winners, dy), steps.bind<store_total>(bias));
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include "fold_normalization.hpp"
 #include "fuse_epilogue.hpp"
+#include "merge_groups.hpp"
 #include "narrow_data.hpp"
 #include "unfold_stem.hpp"
 
@@ -15,6 +16,7 @@ inline void rewrite(Graph& graph) {
   fold_normalization(graph);
   fuse_residual(graph);
   fuse_relu(graph);
+  merge_groups(graph);
   unfold_stems(graph);
   narrow_data(graph);
 }

@@ -9,11 +9,8 @@ namespace marvin {
 
 // Packs a dense input, with the cells of a whole window as the channels of each output position.
 struct Unfold : Layer {
-  // Where one output channel comes from, relative to the window's start.
-  struct alignas(16) Origin {
-    int at[kAxes];
-    int offset;  // -1 for a padding lane.
-  };
+  // Where the lanes of one pack come from, relative to the window's start. Padding lanes have -1.
+  struct alignas(16) Offsets : Lanes<int, kLanes> {};
 
   Window window;
 
@@ -26,43 +23,51 @@ struct Unfold : Layer {
     out[0]->set(Format::packed({input.items(), input.channels() * window.taps.positions, window.output.shape()}));
   }
 
-  static MARVIN_HOST_DEVICE void gather(Cell cell, const Window& window, Index item_size, const Origin* origins, In x,
-                                        PackOut y) {
+  template <class T>
+  static MARVIN_HOST_DEVICE void gather(Cell cell, const Window& window, Index item_size, const Offsets* all_offsets,
+                                        const Point* taps, const T* x, PackOut y) {
     const Point out = window.output.point(cell.row);
     const Point start{0, {window.start(out, 0), window.start(out, 1), window.start(out, 2)}};
-    const Index first = out.item * item_size + window.input.row(start);
-    Pack values;
-    MARVIN_EACH_LANE(lane) {
-      const Origin origin = origins[cell.column * kLanes + lane];
-      bool inside = origin.offset >= 0;
-      MARVIN_UNROLL
-      for (int axis = 0; axis < kAxes; ++axis) inside &= window.input.holds(axis, start.at[axis] + origin.at[axis]);
-      values[lane] = inside ? x[first + origin.offset] : 0;
+    Offsets offsets = all_offsets[cell.column];
+    MARVIN_UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) {
+      if (start.at[axis] >= 0 && start.at[axis] + window.taps.size[axis] <= window.input.size[axis]) continue;
+      MARVIN_EACH_LANE(lane) {
+        if (!window.input.holds(axis, start.at[axis] + taps[cell.column * kLanes + lane].at[axis])) offsets[lane] = -1;
+      }
     }
+    x += out.item * item_size + window.input.row(start);
+    Pack values;
+    MARVIN_EACH_LANE(lane) values[lane] = offsets[lane] >= 0 ? static_cast<ComputeT>(x[offsets[lane]]) : 0;
     y.put(cell, values);
   }
 
   void forward(Steps& steps) override {
     const Index channels = in[0]->shape.channels();
-    std::vector<Origin> origins(out[0]->pitch, {{}, -1});
+    std::vector<Point> taps(out[0]->pitch);
+    std::vector<int> offsets(out[0]->pitch, -1);
     for (Index lane = 0; lane < out[0]->shape.channels(); ++lane) {
-      Point tap = window.taps.point(lane / channels);
-      tap.item = lane % channels;
-      origins[lane] = {{tap.at[0], tap.at[1], tap.at[2]}, static_cast<int>(window.input.row(tap))};
+      taps[lane] = window.taps.point(lane / channels);
+      taps[lane].item = lane % channels;
+      offsets[lane] = static_cast<int>(window.input.row(taps[lane]));
     }
-    steps.each<gather>(out[0]->packs(), window, in[0]->shape.item_size(), steps.graph.table(origins), in[0], out[0]);
+    Value* offset_table = steps.graph.table(offsets);
+    Value* tap_table = steps.graph.table(taps);
+    const Index size = in[0]->shape.item_size();
+    in[0]->element == kStorage
+        ? steps.each<gather<StorageT>>(out[0]->packs(), window, size, offset_table, tap_table, in[0], out[0])
+        : steps.each<gather<ComputeT>>(out[0]->packs(), window, size, offset_table, tap_table, in[0], out[0]);
   }
 };
 
 // An axis is unfolded by its stride, which leaves a shorter filter of stride 1, or by its whole window, which leaves
 // none. Starting from the last axis, whole windows are taken while the channels stay within `most_channels`.
-inline Shape cells_to_unfold(const Window& window, Index channels) {
-  constexpr Index kMostChannels = 48;
+inline Shape cells_to_unfold(const Window& window, Index channels, Index most_channels) {
   Shape cells(kAxes);
   for (int axis = 0; axis < kAxes; ++axis) cells[axis] = lesser<int>(window.stride[axis], window.taps.size[axis]);
   for (int axis = kAxes - 1; axis >= 0; --axis) {
     const Shape whole = cells.with(axis, window.taps.size[axis]);
-    if (whole.count() * channels <= kMostChannels) cells = whole;
+    if (whole.count() * channels <= most_channels) cells = whole;
   }
   return cells;
 }
@@ -75,7 +80,9 @@ inline void unfold_stems(Graph& graph) {
     if (!convert || convert->in[0]->needs_gradient || conv.transposed || conv.group > 1 || window.is_dilated()) return;
     if (input.channels() > kLanes / 2 || input.item_size() > INT32_MAX || window.taps.positions == 1) return;
 
-    const Shape cells = cells_to_unfold(window, input.channels());
+    // The libraries want many channels. Our own kernel reads its input once whatever the taps, so it wants few bytes.
+    const bool direct = !graph.trains() && direct::is_available(graph.model.device);
+    const Shape cells = cells_to_unfold(window, input.channels(), direct ? kLanes : 6 * kLanes);
     Shape taps(kAxes);
     Shape positions(kAxes);
     for (int axis = 0; axis < kAxes; ++axis) {

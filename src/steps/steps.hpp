@@ -45,7 +45,8 @@ class Steps {
   }
 
   // Adds up term(Cell) down each column, and hands each total to finish(Summed). Both come from bind().
-  template <class Term, class Finish>
+  // A term that is cheap and only reads is faster with several in flight.
+  template <int kInFlight = 1, class Term, class Finish>
   void sums(Grid grid, const Term& term, const Finish& finish) {
     using Total = decltype((*term)(Cell{}));
     const SumPlan plan(grid, graph.model.device);
@@ -54,7 +55,7 @@ class Steps {
     pending_.writes.insert(pending_.writes.end(), {partials, arrivals});
     add(
         [=](const Queue& queue) {
-          launch_sums(queue, plan, partials->data<Total>(), arrivals->data<unsigned>(), *term, *finish);
+          launch_sums<kInFlight>(queue, plan, partials->data<Total>(), arrivals->data<unsigned>(), *term, *finish);
         },
         true);
   }

@@ -71,8 +71,8 @@ class Update {
   static MARVIN_HOST_DEVICE Squares inspect(Index i, const Chunk* chunks) {
     const Chunk& chunk = chunks[i / kBlockThreads];
     const Index pack = i % kBlockThreads;
-    if (pack * kLanes >= chunk.count) return {};
-    const Pack g = chunk.gradients(pack) * (chunk.share == 0);
+    const bool real = pack * kLanes < chunk.count;
+    const Pack g = chunk.gradients(real ? pack : 0) * (real && chunk.share == 0);
     Squares squares{};
     MARVIN_EACH_LANE(lane) squares[0] += g[lane] * g[lane];
     return squares;
@@ -151,8 +151,8 @@ class Update {
     steps_.begin(nullptr, "gradient check");
     Value* all = table_of(targets_);
     for (const Target& target : targets_) steps_.also_reads(target.gradient);
-    steps_.sums({all->shape.items() * kBlockThreads}, steps_.bind<inspect>(all),
-                steps_.bind<decide>(settings_.optimizer.clip, model_.loss_scale(), progress_of(model_), verdict));
+    steps_.sums<4>({all->shape.items() * kBlockThreads}, steps_.bind<inspect>(all),
+                   steps_.bind<decide>(settings_.optimizer.clip, model_.loss_scale(), progress_of(model_), verdict));
 
     // A very large parameter gets a launch of its own, so that the next batch can start on the layers before it.
     constexpr Index kLarge = 8 << 20;
