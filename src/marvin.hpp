@@ -9,10 +9,15 @@
 #include "layers/dropout.hpp"
 #include "layers/elementwise.hpp"
 #include "layers/file_data.hpp"
+#include "layers/fixed_data.hpp"
+#include "layers/image_data.hpp"
 #include "layers/inner_product.hpp"
 #include "layers/loss.hpp"
 #include "layers/lrn.hpp"
+#include "layers/lstm.hpp"
+#include "layers/placeholder_data.hpp"
 #include "layers/pooling.hpp"
+#include "layers/sequence_generation.hpp"
 #include "layers/softmax.hpp"
 
 // Running them.

@@ -25,6 +25,7 @@ from support.probe import Case, check_against_reference, check_finite_difference
 SHAPE = (2, 5, 6, 7)
 X = variable("x", *SHAPE)
 CLASSES = labels(5, 2, 1, 6, 7)
+FLAGS = np.float32([[0, 0, 1], [1, 1, 1], [1, 0, 1], [0, 1, 1]]).reshape(4, 3, 1)
 
 
 def reading(inputs, before=(X,), **data):
@@ -44,6 +45,7 @@ SPECIAL_INPUTS = {
         {"a": labels(2, *SHAPE), "b": np.ones(SHAPE, np.float32)},
     ),
     "BatchNormalization": reading("x", [variable("x", 16, 5, 3, 2)]),
+    "LSTM": lambda subject: Case([variable("x", 4, 3, 5), subject | {"in": ["x", "flags"]}], {"flags": FLAGS}),
     "Loss": reading("x target", target=coarse(*SHAPE)),
     "Loss MultinomialLogistic": reading("p label", [X, softmax("x", "p", stable_gradient=False)], label=CLASSES),
     "Loss MultinomialLogistic_StableSoftmax": reading("p label", [X, softmax("x", "p")], label=CLASSES),
@@ -131,6 +133,13 @@ MORE_CASES = {
     "Pooling-pairs": on_pair((2, 3, 4, 4), (1, 3, 5, 7), pooling("a b", "y z", [2, 2])),
     "Activation-pairs": on_pair((2, 3, 5), (1, 20, 2, 3, 2), activation("a b", "y z", "TanH")),
     "Dropout-pairs": on_pair((2, 20, 3, 3), (2, 1, 9, 9), dropout("a b", "y z", dropout_rate=0.25)),
+    **{
+        f"LSTM-static-{units}-units": Case(
+            [variable("x", 4, 3, 2, 5), variable("z", 3, 2, 3), layer("LSTM", "x flags z", "y", num_output=units)],
+            {"flags": FLAGS},
+        )
+        for units in (3, 8, 11)
+    },
     "Softmax-3d": on((1, 20, 2, 3, 2), softmax("x", "y")),
     "Softmax-300-classes": on((3, 300, 1, 1), softmax("x", "y")),
     "Loss-300-classes": on((3, 300, 1, 1), softmax("x", "p"), loss("p label"), label=labels(300, 3, 1, 1, 1)),

@@ -3,6 +3,8 @@
 
 #include <iomanip>
 
+#include "activate_command.hpp"
+#include "info_command.hpp"
 #include "layers_command.hpp"
 #include "run_commands.hpp"
 #include "time_command.hpp"
@@ -36,6 +38,17 @@ inline std::vector<Command> commands() {
        "array.\n"
        "Layers and data files that the responses do not need are skipped.",
        running, extract},
+      {"activate", "NET WEIGHTS[,..] DATA RESPONSES CHANNELS PREFIX TOP_K MAX_ITERATIONS", 8, 8,
+       "find the patches that excite channels most",
+       "CHANNELS is a list per response, such as [0,1],[5]. The training data, or else the test data, is scanned "
+       "once,\n"
+       "or for MAX_ITERATIONS batches. PREFIX<response>_<channel>.tensor gets the TOP_K best patches of the response\n"
+       "DATA, best first. A / in a response's name becomes _.",
+       running, activate},
+      {"info", "NET|FILE", 1, 1, "list a net's shapes, parameters, FLOPs and memory, or a file's tensors",
+       "It needs no GPU, and with --shape for each data response no data files. A label's shape may be left out.\n"
+       "FLOPs are the multiplications and additions of products, for one batch.",
+       "--set,--shape,--no-fuse", info},
       {"time", "NET", 1, 1, "time an iteration, and each step of it",
        "The weights come from the fillers. Inference runs up to the net's last response.",
        running + "--shape,--phase,--json", time},

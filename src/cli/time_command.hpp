@@ -5,6 +5,7 @@
 
 #include "../run/solver.hpp"
 #include "arguments.hpp"
+#include "label_shapes.hpp"
 
 namespace marvin::cli {
 
@@ -109,7 +110,7 @@ inline void report_times(const Arguments& arguments, Program& program) {
 inline int time(Arguments& arguments) {
   if (arguments.phase == Training) {
     arguments.options.overrides.insert(arguments.options.overrides.begin(), {"train.path=unused", "train.test_iter=0"});
-    Solver solver(arguments.operand(0), arguments.options);
+    Solver solver(arguments.operand(0), with_label_shapes(arguments.operand(0), arguments.options, Training));
     solver.Malloc(Training);
     solver.randInit();
     report_times(arguments, solver.begin(0));

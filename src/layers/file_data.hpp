@@ -24,13 +24,26 @@ struct MemoryData : DataLayer {
   }
 };
 
+struct DiskData : MemoryData {
+  DiskData() { wraps = true; }
+
+  // Labels get the rank of the data.
+  Column open(Model& model, std::size_t output) override {
+    Column column = MemoryData::open(model, output);
+    if (output < files.size() || !out[0]) return column;
+    if (Shape& shape = column.items.shape; !shape.empty()) shape = shape.extended_to(columns[0].items.shape.rank());
+    return column;
+  }
+};
+
 inline const Register<MemoryData> kMemoryData{
-    "MemoryData",
-    {.doc = "Serves batches from files of any element type, as (x - file_mean) * scale - mean. "
-            "A pass of training serves as many whole batches as there are.",
-     .min_inputs = 0,
-     .max_inputs = 0,
-     .outputs = LayerType::Outputs::Many,
-     .phase = Training}};
+    "MemoryData", data_layer_type("Serves batches from files of any element type, as (x - file_mean) * scale - mean. "
+                                  "A pass of training serves as many whole batches as there are.",
+                                  Training)};
+
+inline const Register<DiskData> kDiskData{
+    "DiskData", data_layer_type("As MemoryData, but batches run on across the end of the data, so no item is left "
+                                "over. Both stream files that are too large for the GPU, or for memory.",
+                                Training)};
 
 }  // namespace marvin

@@ -28,6 +28,7 @@ struct Options {
   Names overrides{};                            // Such as "train.max_iter=500".
   std::map<std::string, std::string> inputs{};  // Data responses, and the files that feed them.
   std::map<std::string, Shape> shapes{};        // Data responses, and the shapes of random data that feeds them.
+  Names labels{};                               // Those of them that get zeros instead.
   std::shared_ptr<Console> console = std::make_shared<Console>();
 };
 
