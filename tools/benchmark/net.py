@@ -155,7 +155,7 @@ class Net:
                 if len(shape) > 1:
                     draws *= math.sqrt(6 / math.prod(shape[1:]))
                 else:
-                    draws = 0.75 + draws / 4 if name.endswith((".weight", ".running_var")) else draws / 10
+                    draws = {"weight": 0.7, "running_var": 1}.get(name.rsplit(".", 1)[1], 0) + draws / 8
                 weights[name] = draws.astype(np.float16)
         return weights
 
@@ -183,5 +183,5 @@ def lrn_factor(node: Node, shifted_squares: list[Array]) -> Array:
 
 
 def dropout_rate(node: Node) -> float:
-    rate: float = node.layer.get("dropout_rate", node.layer.get("dropout_ratio", 0.5))
-    return rate
+    rate: float = node.layer.get("dropout_ratio", 0.5)
+    return float(node.layer.get("dropout_rate", rate))
