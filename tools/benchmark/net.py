@@ -151,7 +151,7 @@ class Net:
         weights = {}
         for node in self.nodes.values():
             for name, shape in node.parameters.items():
-                draws = np.random.default_rng(zlib.crc32(name.encode())).random(shape, np.float32) * 2 - 1
+                draws: Array = np.random.default_rng(zlib.crc32(name.encode())).random(shape, np.float32) * 2 - 1
                 if len(shape) > 1:
                     draws *= math.sqrt(6 / math.prod(shape[1:]))
                 else:
