@@ -26,6 +26,7 @@ SHAPE = (2, 5, 6, 7)
 X = variable("x", *SHAPE)
 CLASSES = labels(5, 2, 1, 6, 7)
 FLAGS = np.float32([[0, 0, 1], [1, 1, 1], [1, 0, 1], [0, 1, 1]]).reshape(4, 3, 1)
+BOXES = np.float32([[1, 0, 10, 2, 12], [0, 3, 5, -4, 7], [1, 4, 20, 0, 9]])
 
 
 def reading(inputs, before=(X,), **data):
@@ -52,6 +53,10 @@ SPECIAL_INPUTS = {
     "Loss HingeL1": reading("x label", label=CLASSES),
     "Loss HingeL2": reading("x label", label=CLASSES),
     "Loss SigmoidCrossEntropy": reading("x target", target=labels(2, *SHAPE)),
+    "Loss Dice": reading("p label", [X, softmax("x", "p")], label=CLASSES),
+    "ROI": reading("x start", start=np.float32([[0, 2, 1], [0, 0, 3]])),
+    "ROIPooling": reading("x boxes", boxes=BOXES),
+    "Slice": lambda subject: Case([X, subject | {"in": ["x"], "out": ["y", "z"], "sizes": [2, 3]}]),
     "Loss Contrastive": lambda subject: Case(
         [variable("a", 4, 5, 1, 1), variable("b", 4, 5, 1, 1), subject | {"in": ["a", "b", "similar"], "margin": 8}],
         {"similar": np.float32([1, 0, 0, 1]).reshape(4, 1, 1, 1)},
@@ -59,7 +64,7 @@ SPECIAL_INPUTS = {
 }
 
 # Contrastive divides by distance + 1e-4, as the original does.
-GRADIENT_TOLERANCE = {"Loss-Contrastive": 1e-3}
+GRADIENT_TOLERANCE = {"Loss-Contrastive": 1e-3, "Loss-Contrastive-spatial-fractional": 1e-3}
 
 
 def on(shape, *layers, **data):
@@ -68,6 +73,11 @@ def on(shape, *layers, **data):
 
 def on_pair(first, second, subject):
     return Case([variable("a", *first), variable("b", *second), subject])
+
+
+def on_packed(shape, *layers, **data):
+    """The layers read "h", which has the padded channels-last layout."""
+    return on(shape, activation("x", "h", "TanH"), *layers, **data)
 
 
 # Channel counts straddle the multiples of 8 to which the GPU layout pads.
@@ -140,6 +150,37 @@ MORE_CASES = {
         )
         for units in (3, 8, 11)
     },
+    "Reshape-packed": on_packed((2, 10, 3, 2), layer("Reshape", "h", "y", shape=[-1, 3, 4])),
+    "Crop-packed-3d": on_packed((2, 20, 4, 5, 3), layer("Crop", "h", "y", shape=[9, 2, 3, 0], start=[3, 1, 2, 0])),
+    "Crop-shared-input": on_packed(SHAPE, layer("Crop", "h h", "y z", shape=[0, 3, 3]), softmax("h", "p")),
+    "ROI-packed-1d": on_packed((2, 11, 9), layer("ROI", "h at", "y", shape=[3, 4]), at=np.float32([[7, 5], [1, 0]])),
+    "Slice-packed": on_packed((2, 18, 3, 2), layer("Slice", "h", "y z w")),
+    "Slice-spatial": on_packed(SHAPE, layer("Slice", "h", "y z", axis=3, sizes=[6, 1])),
+    "Permute-packed-3d": on_packed((2, 9, 3, 4, 2), layer("Permute", "h", "y", order=[3, 4, 0, 1, 2])),
+    "Upsample-linear-3d": on((1, 9, 3, 1, 4), layer("Upsample", "x", "y", mode="linear", scale=[3, 2, 1])),
+    "Upsample-nearest-1d": on((2, 3, 5), layer("Upsample", "x", "y", scale=3)),
+    "ROIPooling-3d": on(
+        (2, 9, 4, 5, 6),
+        layer("ROIPooling", "x boxes", "y", shape=[2, 2, 4], spatial_scale=1),
+        boxes=np.float32([[1, 0, 3, 0, 4, 0, 5], [1, 1, 1, 2, 4, 3, 9], [0, 0, 2, 1, 3, 2, 3]]),
+    ),
+    "GroupNormalization-across-packs": on((3, 20, 2, 3, 4), layer("GroupNormalization", "x", "y", group=4)),
+    "GroupNormalization-one-group": on((1, 40, 1, 1), layer("GroupNormalization", "x", "y", group=1)),
+    "GroupNormalization-large": on((2, 3, 40, 60), layer("GroupNormalization", "x", "y")),
+    "GroupNormalization-pairs": on_pair((2, 6, 9), (1, 6, 5), layer("GroupNormalization", "a b", "y z", group=2)),
+    "Loss-Contrastive-spatial-fractional": Case(
+        [variable("a", 3, 9, 2, 3), variable("b", 3, 9, 2, 3), loss("a b similar", "Contrastive", margin=20)],
+        {"similar": np.float32([[0.25], [0], [1]])},
+    ),
+    "Loss-Dice-one-channel": on(
+        (2, 1, 4, 5, 6),
+        activation("x", "p", "Sigmoid"),
+        loss("p label", "Dice", ignore_label=2),
+        label=labels(3, 2, 1, 4, 5, 6),
+    ),
+    "Loss-smoothed-ignoring": on(
+        SHAPE, softmax("x", "p"), loss("p label", label_smoothing=0.25, ignore_label=3), label=CLASSES
+    ),
     "Softmax-3d": on((1, 20, 2, 3, 2), softmax("x", "y")),
     "Softmax-300-classes": on((3, 300, 1, 1), softmax("x", "y")),
     "Loss-300-classes": on((3, 300, 1, 1), softmax("x", "p"), loss("p label"), label=labels(300, 3, 1, 1, 1)),

@@ -6,6 +6,12 @@
 
 namespace marvin {
 
+// What one number adds to a loss, and the derivative of that.
+struct LossTerm {
+  ComputeT loss;
+  ComputeT slope;
+};
+
 struct alignas(4 * sizeof(ComputeT)) RowScore {
   ComputeT loss;
   ComputeT count;  // What the loss is the mean over.
