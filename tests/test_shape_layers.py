@@ -82,6 +82,13 @@ def test_starts_and_boxes_are_read_exactly(marvin):
 
 
 @on_each_device
+def test_roi_takes_constant_starts_written_for_a_larger_batch(marvin):
+    starts = layer("Constant", "", "at", data=[0, 1, 2, 0, 0, 0])
+    write_net(marvin, [starts, layer("ROI", "x at", "y", shape=[0, 3, 4])], x=X[:1])
+    assert np.array_equal(marvin.extract(["y"])["y"], X[:1, :, 1:, 2:])
+
+
+@on_each_device
 def test_roi_pooling_has_a_row_per_real_box(marvin):
     marvin.write("box.tensor", np.float32([[0, 0, 3], [0, 2, 9], [0, 7, 8]]))
     pool = layer("ROIPooling", "x box", "y", shape=[2], spatial_scale=1)
