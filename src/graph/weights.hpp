@@ -114,7 +114,8 @@ inline std::vector<Record> weight_records(const Model& model) {
   }
   std::vector<Record> records;
   for (const auto& [key, parameter] : model.parameters) {
-    if (!parameter.is_meaningful()) continue;
+    const bool never_measured = parameter.statistic && !parameter.loaded && model.batches(Training) == 0;
+    if (!parameter.is_meaningful() || never_measured) continue;
     Record& record = records.emplace_back(download(model.device, parameter.master));
     record.name = parameter.bare_name && with_bare_names.size() == 1 ? parameter.suffix : parameter.name;
     record.shape = parameter.file_shape;

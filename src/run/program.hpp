@@ -91,9 +91,10 @@ class Program {
     }
   }
 
-  // Runs one batch and the update a step at a time, handing each step and a way to launch it to `visit`.
+  // Runs one iteration, handing each step of its last batch and update, and a way to launch it, to `visit`.
   void walk(const std::function<void(const Step&, const std::function<void()>& launch)>& visit) {
     prepare();
+    run_leading_batches();
     with_feeds([&] {
       for (const Step& step : steps_) visit(step, [&] { step.launch({&model_.device}); });
     });
@@ -149,10 +150,14 @@ class Program {
     for (const auto& feed : graph_->feeds) feed->after_batch(batch);
   }
 
+  void run_leading_batches() {
+    for (Index batch = 1; batch < batches_; ++batch)
+      with_feeds([&] { replay(std::span(steps_).first(batch_steps_), 1); });
+  }
+
   void run_by_batch() {
-    const std::span<const Step> all = steps_;
-    for (Index batch = 1; batch <= batches_; ++batch)
-      with_feeds([&] { replay(batch < batches_ ? all.first(batch_steps_) : all, 1); });
+    run_leading_batches();
+    with_feeds([&] { replay(steps_, 1); });
   }
 
   void replay(std::span<const Step> steps, Index repeats) {

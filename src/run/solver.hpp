@@ -155,15 +155,14 @@ class Solver {
 
   // Sends iterations up to the next thing that is due, then reports on those sent before, so the device never idles.
   Index run_from(Index iteration, TrainingLog& log) {
-    Index next = lesser(settings_.schedule.max_iter,
-                        iteration + (settings_.debug_mode && settings_.train_iter == 1 ? 1 : stride_));
+    Index next = lesser(settings_.schedule.max_iter, iteration + (settings_.debug_mode ? 1 : stride_));
     for (const Index interval : {tests_ ? settings_.test_interval : 0, settings_.snapshot_iter}) {
       if (interval > 0) next = lesser(next, round_up(iteration + 1, interval));
     }
     if (settings_.display_iter > 0) next = lesser(next, round_up(iteration, settings_.display_iter) + 1);
 
     const auto began = std::chrono::steady_clock::now();
-    settings_.debug_mode&& settings_.train_iter == 1 ? print_steps(*training_) : training_->run(next - iteration);
+    settings_.debug_mode ? print_steps(*training_) : training_->run(next - iteration);
     Readout& readout = *readouts_[sent_ && sent_->readout == readouts_[0].get()];
     readout.request();
     catch_up(log);

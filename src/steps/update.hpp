@@ -9,6 +9,7 @@ namespace marvin {
 // The solver's counters, on the device.
 struct Progress {
   Index iteration = 0;
+  Index updates = 0;  // That the solver's state has seen: fewer than the iterations after resuming from weights alone.
   Index good_in_a_row = 0;
   Index skipped_in_a_row = 0;
   Index skipped = 0;
@@ -60,7 +61,7 @@ class Update {
   static MARVIN_HOST_DEVICE void plan(Index /*i*/, const Schedule& schedule, const Optimizer& optimizer,
                                       const Index* milestones, Index milestone_count, const Progress* progress,
                                       Verdict* verdict) {
-    const auto t = static_cast<double>(progress->iteration + 1);
+    const auto t = static_cast<double>(progress->updates + 1);
     verdict->rate = static_cast<ComputeT>(schedule.rate(progress->iteration, milestones, milestone_count));
     verdict->correction = static_cast<ComputeT>(optimizer.is_adam() ? std::sqrt(1 - std::pow(optimizer.momentum2, t)) /
                                                                           (1 - std::pow(optimizer.momentum, t))
@@ -87,6 +88,7 @@ class Update {
     verdict->applies = finite && !progress->dry;
     verdict->gradient_factor = (clip > 0 && norm > clip ? clip / norm : 1) / *scale;
     ++progress->iteration;
+    progress->updates += verdict->applies;
     progress->skipped += !finite;
     progress->skipped_in_a_row = finite ? 0 : progress->skipped_in_a_row + 1;
     progress->good_in_a_row = finite ? (progress->good_in_a_row + 1) % kGoodStepsBeforeGrowth : 0;

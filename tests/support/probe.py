@@ -100,6 +100,9 @@ class Probe:
             else:
                 values = random.uniform(-steps, steps, shape).astype(np.float32)
             weights[name] = (values * unit).astype(np.float64)
+        for name in (layer["name"] for layer in self.case.layers if layer["type"] == "BatchNormalization"):
+            spread = coarse(*weights[f"{name}.weight"].shape).astype(np.float64) / 4
+            weights |= {f"{name}.running_mean": spread, f"{name}.running_var": 1 + spread}
         return weights
 
     def train_once(self, marvin: Marvin, *flags: str, weights: Tensors | None = None) -> tuple[float, Tensors]:
