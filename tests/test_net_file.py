@@ -53,6 +53,7 @@ SPELLINGS = {
     "no comma between layers": ("]},\n    {", "]}\n    {"),
     "lone response": ('"in": ["x"]', '"in": "x"'),
     "lone window for every axis": ("[3, 3]", "3"),
+    "file_label on MemoryData": ('["x.tensor", "y.tensor"]', '"x.tensor", "file_label": "y.tensor"'),
     "lone GPU": ('"GPU": [0]', '"GPU": 0'),
     "list for a scalar": ('"GPU": 0', '"GPU": [0, 1]'),
     "repeated key": ('"num_output": 4', '"num_output": true, "num_output": 4'),
