@@ -106,6 +106,24 @@ def test_a_label_gets_the_shape_that_its_loss_needs(marvin, sources, scoring):
     assert json.loads(marvin.run("time", "net.json", *SHAPE, "--json").out)["skipped_updates"] == 0
 
 
+def test_labels_are_followed_through_reshapes_and_comparisons(marvin):
+    sequence = [
+        memory_data("data flags label", 2),
+        layer("LSTM", "data flags", "h", num_output=3),
+        layer("Reshape", "label", "rows", shape=[-1, 1, 1]),
+        loss("h rows"),
+    ]
+    assert "rows [20,1,1]" in info(marvin, sequence, "--shape", "data=5,4,3", "--shape", "flags=5,4,1")
+    twins = [
+        memory_data("data label", 2),
+        memory_data("twin twin_label", 2),
+        inner_product("data twin", "a b", 3),
+        layer("ElementWise", "label twin_label", "same", mode="ElementWise_EQL"),
+        loss("a b same", "Contrastive"),
+    ]
+    assert "same [4,1,1,1]" in info(marvin, twins, *SHAPE, "--shape", "twin=4,3,8,8")
+
+
 def test_lists_the_records_of_a_file(marvin):
     marvin.write_weights({"a.weight": coarse(2, 3), "b": np.zeros(4, np.uint8)}, "weights.bin")
     page = attempt(marvin, "weights.bin").succeeded().out
