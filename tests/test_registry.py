@@ -245,7 +245,7 @@ def test_builds_agree(marvin, name):
 
 
 def test_core_layers_are_registered():
-    """Otherwise the loops above, and the golden cases, would pass over a lost layer."""
+    """Otherwise the loops above would pass over a lost layer."""
     core = {"MemoryData", "Convolution", "Pooling", "InnerProduct", "Activation", "Dropout", "Softmax", "Loss"}
     assert core <= set(registry())
     assert {"Activation-TanH", "Pooling-average_exclude", "Loss-MultinomialLogistic"} <= set(CASES)
