@@ -14,7 +14,8 @@ if ! python3 -c 'import numpy, pytest' 2>/dev/null; then
   scripts/venv.sh "$build/venv" tests/requirements.txt
   python=$build/venv/bin/python
   # PyTorch is too large to install for test_pytorch.py alone, but one that is already here is worth borrowing.
-  if packages=$(python3 -c 'import torch; print(torch.__path__[0] + "/..")' 2>/dev/null); then
+  if packages=$(python3 -c 'import torch; print(torch.__path__[0] + "/..")' 2>/dev/null) &&
+    PYTHONPATH=$packages "$python" -c 'import numpy, torch' 2>/dev/null; then
     export PYTHONPATH=$packages${PYTHONPATH:+:$PYTHONPATH}
   fi
 fi
