@@ -775,3 +775,10 @@ def test_k11_contrastive_adds_to_the_distance(marvin):
     layers = [loss("x zero zero", "Contrastive")]
     _, gradient = differentiate(marvin, column([2**-13]), layers, zero=column([0]))
     assert_close(gradient.item(), -(1 - 2**-13) * 2**-13 / (2**-13 + 1e-4), TOLERANCE["double"])
+
+
+def test_a_testing_only_layer_is_saved_with_tests_off(marvin):
+    weights = {"x.weight": coarse(*SHAPE), "y.weight": coarse(2, 24), "y.bias": np.float32([1, 2])}
+    layers = [X, squared_error("x x"), inner_product("x", "y", 2, phase="Testing")]
+    prepare(marvin, layers, weights, {"test_iter": 0}, zero=np.zeros(SHAPE))
+    assert np.array_equal(marvin.train("init.marvin")["y.weight"], weights["y.weight"])

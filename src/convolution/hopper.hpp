@@ -13,14 +13,49 @@ namespace marvin::hopper {
 
 inline constexpr int kGroupThreads = 128;
 
-// An operand is made of blocks of eight consecutive packs: 8 rows by 8 columns, or the transpose.
-// All three numbers count packs.
-MARVIN_HOST_DEVICE constexpr std::uint64_t operand(unsigned start, unsigned to_next_along_sum,
-                                                   unsigned to_next_across) {
-  return start | to_next_along_sum << 16 | std::uint64_t{to_next_across} << 32;
+// An operand's descriptor, to which its address is added. Shared memory holds it in rows of `width` packs, in groups
+// of eight rows. All distances count packs.
+MARVIN_HOST_DEVICE constexpr std::uint64_t descriptor(int width, unsigned leading, unsigned stride) {
+  const std::uint64_t swizzle = width == 8 ? 1 : width == 4 ? 2 : width == 2 ? 3 : 0;
+  return leading << 16 | std::uint64_t{stride} << 32 | swizzle << 62;
 }
 
+// The sum runs along the packs: two of them, which are neighbours unless a row has only one.
+MARVIN_HOST_DEVICE constexpr std::uint64_t along_packs(int width, unsigned to_second_pack, unsigned to_next_group) {
+  return descriptor(width, to_second_pack, to_next_group);
+}
+
+// The sum runs down two groups of rows, and further rows of packs lie side by side with the first.
+MARVIN_HOST_DEVICE constexpr std::uint64_t across_packs(int width, unsigned to_next_beside, unsigned to_second_group) {
+  return width == 1 ? descriptor(width, to_second_group, to_next_beside)
+                    : descriptor(width, to_next_beside, to_second_group);
+}
+
+#ifdef __CUDACC__
+
+// Lets a kernel have all of a multiprocessor's shared memory, and returns that in packs. Where the instructions are
+// missing a kernel is empty, which its launch bounds tell.
+template <class Kernel>
+Index prepare(const Device& device, Kernel kernel) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  if (attributes.maxThreadsPerBlock < kGroupThreads) fail("this build has no code for sm_90a");
+  const auto bytes = static_cast<int>(device.properties().sharedMemPerBlockOptin - attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "loading a kernel");
+  return bytes / Index{sizeof(uint4)};
+}
+
+#endif
+
 #if MARVIN_HAS_WARPGROUPS
+
+__device__ inline uint4* shared_memory() {
+  extern __shared__ __align__(128) uint4 all_packs[];
+  return all_packs;
+}
+
+// Where the tensor cores look for a pack. The packs of a row are permuted, so that eight rows never share a bank.
+__device__ inline unsigned swizzled(unsigned address, int width) { return address ^ (address / 8 & (width - 1)); }
 
 __device__ inline unsigned pack_address(const void* shared) {
   return static_cast<unsigned>(__cvta_generic_to_shared(shared)) / 16;
@@ -34,6 +69,18 @@ __device__ inline void fetch(unsigned target, const void* source, bool real) {
 
 // Ends this thread's copies and stores, and shows them to the tensor cores. A barrier must follow.
 __device__ inline void publish() { asm volatile("cp.async.wait_all;\nfence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ inline void end_batch_of_fetches() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kLatestBatches>
+__device__ void publish_all_but() {
+  asm volatile("cp.async.wait_group %0;\nfence.proxy.async.shared::cta;" ::"n"(kLatestBatches) : "memory");
+}
+
+__device__ inline void commit() {
+  asm volatile("wgmma.fence.sync.aligned;\nwgmma.commit_group.sync.aligned;" ::: "memory");
+}
+__device__ inline void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 __device__ inline void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 
@@ -49,11 +96,6 @@ struct Sums {
     for (float& sum : at) asm volatile("" : "+f"(sum)::"memory");
   }
 
-  __device__ void end() {
-    asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
-    pin();
-  }
-
 #if DATATYPE == 0
 #define MARVIN_TYPES ".f32.f16.f16 "
 #else
@@ -62,21 +104,24 @@ struct Sums {
 #define MARVIN_FOUR(i) "+f"(at[i]), "+f"(at[(i) + 1]), "+f"(at[(i) + 2]), "+f"(at[(i) + 3])
 #define MARVIN_SIXTEEN(i) MARVIN_FOUR(i), MARVIN_FOUR((i) + 4), MARVIN_FOUR((i) + 8), MARVIN_FOUR((i) + 12)
 
-  // Adds a product over 16 terms. A pack holds 8 terms or, if kTransposed, one term of 8 rows or columns.
-  template <int kTransposed = 0>
-  __device__ void add(std::uint64_t a, std::uint64_t b) {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  // A product over 16 terms, of operands that are both along_packs() or, if kAcross, both across_packs().
+  template <int kAcross = 0>
+  __device__ void add(std::uint64_t a, std::uint64_t b, bool to_earlier) {
     if constexpr (kColumns == 32) {
-      asm volatile("wgmma.mma_async.sync.aligned.m64n32k16" MARVIN_TYPES
-                   "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17, 1, 1, 1, %18, %18;"
-                   : MARVIN_SIXTEEN(0)
-                   : "l"(a), "l"(b), "n"(kTransposed));
+      asm volatile(
+          "{.reg .pred p; setp.ne.b32 p, %19, 0; wgmma.fence.sync.aligned;\n"
+          "wgmma.mma_async.sync.aligned.m64n32k16" MARVIN_TYPES
+          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17, p, 1, 1, %18, %18;}"
+          : MARVIN_SIXTEEN(0)
+          : "l"(a), "l"(b), "n"(kAcross), "r"(+to_earlier));
     } else {
-      asm volatile("wgmma.mma_async.sync.aligned.m64n64k16" MARVIN_TYPES
-                   "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,"
-                   "%26,%27,%28,%29,%30,%31}, %32, %33, 1, 1, 1, %34, %34;"
-                   : MARVIN_SIXTEEN(0), MARVIN_SIXTEEN(16)
-                   : "l"(a), "l"(b), "n"(kTransposed));
+      asm volatile(
+          "{.reg .pred p; setp.ne.b32 p, %35, 0; wgmma.fence.sync.aligned;\n"
+          "wgmma.mma_async.sync.aligned.m64n64k16" MARVIN_TYPES
+          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,"
+          "%26,%27,%28,%29,%30,%31}, %32, %33, p, 1, 1, %34, %34;}"
+          : MARVIN_SIXTEEN(0), MARVIN_SIXTEEN(16)
+          : "l"(a), "l"(b), "n"(kAcross), "r"(+to_earlier));
     }
   }
 

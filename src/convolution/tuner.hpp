@@ -8,6 +8,7 @@
 #include "cublas.hpp"
 #include "cudnn.hpp"
 #include "direct.hpp"
+#include "direct_filter.hpp"
 #include "plan_cache.hpp"
 #include "trial.hpp"
 
@@ -68,8 +69,8 @@ class Tuner {
   }
 
  private:
-  static constexpr std::array<const Engine*, 4> kEngines{&cublas::kEngine, &cudnn::kEngine, &direct::kEngine,
-                                                         &reference::kEngine};
+  static constexpr std::array<const Engine*, 5> kEngines{&cublas::kEngine, &cudnn::kEngine, &direct::kEngine,
+                                                         &direct_filter::kEngine, &reference::kEngine};
 
   struct Candidate : Choice {
     Engine::Draft draft;

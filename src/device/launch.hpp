@@ -63,6 +63,7 @@ struct Summed {
 };
 
 inline constexpr int kBlockThreads = 256;
+inline constexpr int kSumBlocksAtOnce = 4;  // On one multiprocessor.
 inline constexpr Index kCellsPerThreadTask = 4096;
 
 // How column sums are shared out: a block takes `width` columns and every `chunks`-th band of rows.
@@ -79,7 +80,7 @@ struct SumPlan {
     if (grid.columns % width != 0 && grid.columns > kWidest) width /= 2;
     tiles = divide_up(grid.columns, width);
     // On the CPU the count must not depend on the machine, or neither would the rounding.
-    const Index blocks = device.is_gpu() ? 4 * device.properties().multiProcessorCount : 32;
+    const Index blocks = device.is_gpu() ? kSumBlocksAtOnce * device.properties().multiProcessorCount : 32;
     const Index most_useful = divide_up(grid.rows, kBlockThreads / width * kFewestRowsPerThread);
     chunks = greater<Index>(1, lesser(most_useful, blocks / tiles));
   }
@@ -132,7 +133,7 @@ __device__ void add_across_block(Lanes<T, kCount>& total, int width) {
 // The block that ends last adds the others' partial sums in a fixed order, so the result is repeatable.
 // kInFlight terms are computed with no branch between them, so that their loads overlap.
 template <int kInFlight, class Term, class Finish, class Total>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kSumBlocksAtOnce)
     sum_kernel(SumPlan plan, Total* partials, unsigned* arrivals, const __grid_constant__ Term term,
                const __grid_constant__ Finish finish) {
   const int depth = kBlockThreads / plan.width;

@@ -41,7 +41,7 @@ using AxisDivisor = DivisorOf<int>;
 inline constexpr int kLanes = 8;
 
 template <class T, int kCount>
-struct Lanes {
+struct alignas(sizeof(T) * kCount % 16 == 0 ? 16 : alignof(T)) Lanes {
   T lane[kCount];
 
   MARVIN_HOST_DEVICE T& operator[](int i) { return lane[i]; }

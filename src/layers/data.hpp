@@ -161,9 +161,10 @@ struct DataLayer : Layer {
       Gather gather = gathers[i];
       gather.will_narrow = std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(),
                                        [](const Layer* layer) { return layer->narrows_input(); });
+      const Index threads = gather.share_out();
       steps.each<Gather::run>(
-          {batch_size, gather.columns()}, gather, picks, stores[i], stores[i] ? nullptr : columns[i].items.data,
-          mean_values[i], out[i],
+          {batch_size, threads}, gather, picks, stores[i], stores[i] ? nullptr : columns[i].items.data, mean_values[i],
+          out[i],
           text(quote(columns[i].file),
                " gives the value {}, which is not finite or is too large for this build's precision"));
     }

@@ -26,7 +26,7 @@ struct Gather {
   Divisor threads_per_line{};
 
   // Returns the threads that an item takes.
-  Index columns() {
+  Index share_out() {
     width = reshapes ? Index{cropped.size[kAxes - 1]} : size;
     spacing = lesser<Index>(32, divide_up(width, kLanes));
     threads_per_line = divide_up(width, Index{spacing} * kLanes) * spacing;

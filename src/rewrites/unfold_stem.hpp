@@ -10,7 +10,7 @@ namespace marvin {
 // Packs a dense input, with the cells of a whole window as the channels of each output position.
 struct Unfold : Layer {
   // Where the lanes of one pack come from, relative to the window's start. Padding lanes have -1.
-  struct alignas(16) Offsets : Lanes<int, kLanes> {};
+  using Offsets = Lanes<int, kLanes>;
 
   Window window;
 
@@ -80,8 +80,8 @@ inline void unfold_stems(Graph& graph) {
     if (!convert || convert->in[0]->needs_gradient || conv.transposed || conv.group > 1 || window.is_dilated()) return;
     if (input.channels() > kLanes / 2 || input.item_size() > INT32_MAX || window.taps.positions == 1) return;
 
-    // The libraries want many channels. Our own kernel reads its input once whatever the taps, so it wants few bytes.
-    const bool direct = !graph.trains() && direct::is_available(graph.model.device);
+    // The libraries want many channels. Ours read the input once whatever the taps, so they want few bytes.
+    const bool direct = direct::is_available(graph.model.device);
     const Shape cells = cells_to_unfold(window, input.channels(), direct ? kLanes : 6 * kLanes);
     Shape taps(kAxes);
     Shape positions(kAxes);

@@ -27,7 +27,14 @@ class Solver {
     tests_ = settings_.test_iter > 0 && settings_.test_interval > 0 &&
              std::any_of(layers.begin(), layers.end(), serves) && std::any_of(layers.begin(), layers.end(), scores);
     GraphBuilder(model_, {.phase = Training, .every_layer = true}).build();
-    if (tests_) GraphBuilder(model_, {.phase = Testing, .every_layer = true}).build();
+    // Weight files hold the parameters of both phases, so layers of the Testing phase count even with tests off.
+    const auto only_tests = [](const LayerEntry& layer) {
+      return layer.phase == Testing && !layer.is_data() && !layer.out.empty();
+    };
+    if (tests_ || std::any_of(layers.begin(), layers.end(), only_tests)) {
+      const Phase data = std::any_of(layers.begin(), layers.end(), serves) ? Testing : Training;
+      GraphBuilder(model_, {.phase = Testing, .data_phase = data, .losses = tests_, .every_layer = true}).build();
+    }
     return model_.allocate_parameters();
   }
 

@@ -1,0 +1,201 @@
+// The filter gradient of a layer with few channels, on Hopper. Each block keeps a part of the gradient in registers
+// while it goes through its tiles, and a second kernel adds up the blocks.
+#pragma once
+
+#include "../device/launch.hpp"
+#include "patch.hpp"
+
+namespace marvin::direct_filter {
+
+using direct::kSide;
+
+inline constexpr int kGroups = 4;
+inline constexpr int kThreads = kGroups * hopper::kGroupThreads;
+inline constexpr int kStages = 4;
+inline constexpr int kSlotRows = 64;
+
+// The 64 rows of one product: evenly spaced units, each the channels of one plane under one tap.
+struct Slot {
+  unsigned operand;
+  short first_unit;
+  short units;
+};
+
+struct Slots {
+  static constexpr int kMost = 64;
+
+  int count = 0;
+  Slot at[kMost];
+};
+
+struct Launch {
+  direct::Tiling tiling;
+  direct::Patch x;
+  direct::Patch y;
+  Slots slots;
+  Operands operands;
+  float* partials;  // [block][slot][row][column]
+};
+
+#ifdef __CUDACC__
+
+template <int kColumns, int kSlotsPerGroup>
+__global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kThreads : 32)
+    correlate_tiles([[maybe_unused]] const __grid_constant__ Launch launch) {
+#if MARVIN_HAS_WARPGROUPS
+  const int group = __shfl_sync(0xffffffffU, threadIdx.x / hopper::kGroupThreads, 0);
+  const int first_slot = (blockIdx.y * kGroups + group) * kSlotsPerGroup;
+  const int x_size = launch.x.size();
+  const int stage_size = x_size + launch.y.size();
+  const auto stage = [&](int turn) {
+    return hopper::pack_address(hopper::shared_memory()) + turn % kStages * stage_size;
+  };
+  const auto fetch = [&](int turn) {
+    if (const Index tile = blockIdx.x + Index{turn} * gridDim.x; tile < launch.tiling.count) {
+      const Point corner = launch.tiling.corner(tile);
+      launch.x.fetch(launch.operands.x, corner, 0, stage(turn), threadIdx.x, kThreads);
+      launch.y.fetch(launch.operands.y, corner, blockIdx.z * kColumns / kLanes, stage(turn) + x_size, threadIdx.x,
+                     kThreads);
+    }
+    hopper::end_batch_of_fetches();
+  };
+  hopper::Sums<kColumns> sums[kSlotsPerGroup] = {};
+  await_inputs();
+
+  for (int turn = 0; turn < kStages - 1; ++turn) fetch(turn);
+  for (int turn = 0; blockIdx.x + Index{turn} * gridDim.x < launch.tiling.count; ++turn) {
+    hopper::publish_all_but<kStages - 2>();
+    __syncthreads();
+    if (first_slot >= launch.slots.count) {
+      fetch(turn + kStages - 1);
+      continue;
+    }
+    for (auto& slot : sums) slot.pin();
+    MARVIN_UNROLL
+    for (int line = 0; line < kSide; line += 2) {
+      const std::uint64_t y =
+          hopper::across_packs(kColumns / kLanes, 0, launch.y.line()) + stage(turn) + x_size + line * launch.y.line();
+      MARVIN_UNROLL
+      for (int i = 0; i < kSlotsPerGroup; ++i) {
+        const unsigned slot = launch.slots.at[first_slot + i].operand;
+        sums[i].template add<1>(hopper::across_packs(launch.x.width, slot >> 16, launch.x.line()) + stage(turn) +
+                                    (slot & 0xffff) + line * launch.x.line(),
+                                y, true);
+      }
+    }
+    hopper::commit();
+    fetch(turn + kStages - 1);
+    hopper::await_products();
+    for (auto& slot : sums) slot.pin();
+  }
+
+  const int thread = threadIdx.x % hopper::kGroupThreads;
+  const int columns = gridDim.z * kColumns;
+  MARVIN_UNROLL
+  for (int i = 0; i < kSlotsPerGroup; ++i) {
+    if (first_slot + i >= launch.slots.count) continue;
+    const Index first_row =
+        (Index{blockIdx.x} * launch.slots.count + first_slot + i) * kSlotRows + thread / 32 * 16 + thread % 32 / 4;
+    MARVIN_UNROLL
+    for (int pair = 0; pair < kColumns / 4; ++pair) {
+      float* target = launch.partials + (first_row + pair % 2 * 8) * columns + blockIdx.z * kColumns + pair / 2 * 8 +
+                      thread % 4 * 2;
+      *reinterpret_cast<float2*>(target) = {sums[i].at[2 * pair], sums[i].at[2 * pair + 1]};
+    }
+  }
+#endif
+}
+
+struct AddBlocksKernel {
+  Problem problem;
+  Slots slots;
+  int unit_channels;
+  int blocks;
+  Index block_size;
+  const float* partials;
+  Out w;
+
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
+    const Slot slot = slots.at[cell.row / kSlotRows];
+    const auto row = static_cast<int>(cell.row % kSlotRows);
+    if (row / unit_channels >= slot.units || cell.column >= problem.out_channels) return;
+    float sums[kLanes] = {};
+    for (int block = 0; block < blocks; block += kLanes) {
+      MARVIN_EACH_LANE(i) sums[i] += block + i < blocks ? partials[(block + i) * block_size + cell.index] : 0;
+    }
+    for (int i = 1; i < kLanes; ++i) sums[0] += sums[i];
+    const auto [plane, tap] = problem.window.taps.positions.divide(slot.first_unit + row / unit_channels);
+    w.put(cell.column * problem.filter_size() + tap * problem.in_channels + plane * unit_channels + row % unit_channels,
+          sums[0]);
+  }
+};
+
+inline Slots slots_for(const direct::Patch& x, const Extent& taps) {
+  const auto start = [&](Index unit) { return x.start(unit / taps.positions, taps.point(unit % taps.positions)); };
+  const Index units = x.planes() * taps.positions;
+  Slots slots{};
+  for (Index unit = 0, taken = 0; unit < units; unit += taken) {
+    const unsigned spacing = unit + 1 < units ? start(unit + 1) - start(unit) : 0;
+    for (taken = 1; taken < kSlotRows / kLanes / x.width && unit + taken < units;) {
+      if (start(unit + taken) - start(unit + taken - 1) != spacing) break;
+      ++taken;
+    }
+    // Rows beyond the units are computed too and thrown away. They must not stray far from the patch.
+    if (taken * x.width < kSlotRows / kLanes && spacing > 2U * x.line()) taken = 1;
+    if (slots.count + kGroups >= Slots::kMost) fail("the filters do not fit in registers");
+    slots.at[slots.count++] = {start(unit) | (taken > 1 ? spacing : 0) << 16, static_cast<short>(unit),
+                               static_cast<short>(taken)};
+  }
+  return slots;
+}
+
+#endif
+
+// The recipe is the filters that a block takes, and the slots that a warpgroup does.
+inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] const Problem& problem,
+                    Constraints /*constraints*/, [[maybe_unused]] const std::string& recipe) {
+#ifdef __CUDACC__
+  const Index columns = recipe.starts_with("32") ? 32 : 64;
+  const Index per_group = recipe.ends_with("x1") ? 1 : columns == 32 ? 4 : 3;
+  const auto kernel = per_group == 4   ? correlate_tiles<32, 4>
+                      : per_group == 3 ? correlate_tiles<64, 3>
+                      : columns == 32  ? correlate_tiles<32, 1>
+                                       : correlate_tiles<64, 1>;
+  const Window& window = problem.window;
+  direct::Patch x(window.input, problem.in_channels, problem.in_channels, window.taps);
+  std::copy_n(window.padding, kAxes, x.lead);
+  const direct::Patch y(window.output, problem.out_channels, columns, Extent());
+  const Index packs = kStages * (x.size() + y.size()) + 2 * kLanes * x.line();
+  if (packs > hopper::prepare(device, kernel)) fail("the patches do not fit in shared memory");
+  const Launch launch{{window.output, problem.items}, x, y, slots_for(x, window.taps), {}, nullptr};
+
+  dim3 blocks(1, divide_up(launch.slots.count, kGroups * per_group), divide_up(problem.out_channels, columns));
+  blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / (blocks.y * blocks.z), 1, launch.tiling.count);
+  const Grid sums{Index{launch.slots.count} * kSlotRows, blocks.z * columns};
+  const auto run = [=](const Queue& queue, const Operands& operands, char* workspace) {
+    Launch bound = launch;
+    bound.operands = operands;
+    bound.partials = reinterpret_cast<float*>(workspace);
+    kernel<<<blocks, kThreads, packs * sizeof(uint4), queue.stream>>>(bound);
+    check_launch();
+    launch_each(queue, sums,
+                AddBlocksKernel{problem, launch.slots, x.width * kLanes, static_cast<int>(blocks.x), sums.count(),
+                                bound.partials, Out{operands.w, {}, false, problem.epilogue.accumulate}});
+  };
+  return {recipe, blocks.x * sums.count() * Index{sizeof(float)}, run};
+#else
+  fail("this build has no GPU code");
+#endif
+}
+
+inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
+  std::vector<Engine::Draft> drafts;
+  if (!direct::suits(device, problem) || problem.unknown != Unknown::Filter) return drafts;
+  for (const char* recipe : {"32x4", "64x3", "32x1", "64x1"})
+    drafts.emplace_back([=, &device] { return restore(device, problem, constraints, recipe); });
+  return drafts;
+}
+
+inline constexpr Engine kEngine{"direct_filter", propose, restore};
+
+}  // namespace marvin::direct_filter
