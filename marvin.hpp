@@ -3,87 +3,123 @@
 // Generated from src/ by scripts/merge.py. To change Marvin itself, edit the parts there and merge again.
 //
 // Contents
-//   base/config.hpp                The release, and the words that all other parts share.
-//   base/text.hpp                  Building messages, and matching the names that people type.
-//   base/error.hpp                 The one exception type.
-//   io/file.hpp                    Reading a file by mapping it, and replacing one so that it is always whole.
-//   io/json.hpp                    JSON as people write net files: with comments, and with commas missing or to spare.
-//   base/shape.hpp                 Tensor shapes: items, channels, then any spatial axes.
-//   io/element.hpp                 The element types of tensors, and conversion among them.
-//   io/record.hpp                  A tensor as it lies in a file, and a cursor for reading headers that may be cut or corrupt.
-//   io/npy.hpp                     NumPy's .npy format.
-//   io/tensor_file.hpp             Marvin's .tensor and .marvin files: records laid end to end. An .npy file serves wherever they do.
-//   net/attributes.hpp             The keys of a layer or a block. One list of them drives reading, checking and the reference page.
-//   net/options.hpp                What a caller may choose beyond the net file, and where a run's messages go.
-//   device/device.hpp              The processor that a net runs on, and its memory.
-//   base/threads.hpp               One pool of worker threads, for loops on the host.
-//   device/precision.hpp           The pair of number types that -DDATATYPE picks.
-//   device/views.hpp               How kernels see tensors: one number at a time, or in packs of eight channels.
-//   device/launch.hpp              The three loops that run all arithmetic, on either processor: each cell, each row by a team, and column sums.
-//   graph/value.hpp                A tensor of a running net: its shape, its layout in memory, and what the planner knows of it.
-//   graph/layer.hpp                What a layer owes the framework, and the registry of layer types.
-//   net/settings.hpp               The "train" and "test" blocks of a net file, and the settings that every parameter has.
-//   net/net_file.hpp               A net file, read and checked as far as that is possible without its data.
-//   graph/fault.hpp                How a kernel reports bad data, such as a label out of range, without the host waiting for it.
-//   base/random.hpp                Random numbers without state: each is a function of a seed and a position.
-//   graph/transfer.hpp             Moving whole tensors between files' dense records and the device's layouts.
-//   graph/parameter.hpp            A tensor that a weight file holds, and the fillers that start it.
-//   graph/model.hpp                All that outlives one plan of a net: the file, the device, the parameters, and the layers' state.
-//   graph/graph.hpp                The layers of one phase, joined by values that are each written once.
-//   steps/binding.hpp              Joining a kernel function to its arguments. Its parameter types say which values it reads and which it writes.
-//   steps/steps.hpp                The list of launches that a net boils down to, and the calls with which layers add to it.
-//   layers/activation.hpp          Activation: one function of each number.
-//   steps/rearrange.hpp            Weights moved into another arrangement by a table, with the gradient moved back.
-//   convolution/window.hpp         The geometry of a sliding window. One and two spatial axes are three with leading axes of size 1.
-//   convolution/problem.hpp        A convolution to be computed. A matrix product is one whose window is a single cell.
-//   convolution/reference.hpp      Convolution straight from its definition: the judge of every GPU plan, and the last resort when none exists.
-//   convolution/cpu.hpp            Convolution on the CPU: patches of the input, a tile at a time, times the filters.
-//   convolution/cublas.hpp         Plans from cuBLASLt, for problems that are plain matrix products.
-//   convolution/cudnn_backend.hpp  A small owner for the descriptors of cuDNN's backend API, and a pool of handles.
-//   convolution/cudnn.hpp          Plans from cuDNN: a problem as an operation graph, and the engines that its heuristics offer for it.
-//   convolution/plan_cache.hpp     The plans that won, on disk, one small file each. It is only a cache: any trouble with it means timing again.
-//   device/cuda_graph.hpp          Recording GPU work once, with exactly the dependencies that it has, to replay it with one call.
-//   convolution/trial.hpp          Random operands on which the plans for one problem are timed, and checked against the definition.
-//   convolution/tuner.hpp          Choosing a plan for each problem: from the cache, or else by timing what every engine proposes.
-//   steps/convolve.hpp             Convolutions and matrix products as steps. How each is computed is settled after all are known.
-//   layers/linear.hpp              What Convolution, Deconvolution and InnerProduct share: one product, a bias, and whatever rewrites fuse into it.
-//   layers/convolution.hpp         Convolution, and Deconvolution, which is its transpose.
-//   layers/dropout.hpp             Dropout: in training, zeroes numbers at random and scales up the rest.
-//   steps/convert.hpp              The layers that the planner adds: conversions between layouts, and copies of responses that are kept.
-//   layers/data_order.hpp          Which items make up a batch, and how each is cropped and flipped. A function of the batch's number alone.
-//   layers/data_gather.hpp         From stored items to a batch: choosing, cropping, flipping, subtracting the mean and scaling, in one pass.
-//   layers/data_stream.hpp         Batches that are not on the device: read ahead on worker threads into pinned memory, and copied across meanwhile.
-//   layers/data.hpp                What every layer with a data set shares. One of them only has to say what its items are.
-//   layers/file_data.hpp           MemoryData and DiskData: items from tensor files. They differ only in how a pass over the data ends.
-//   layers/inner_product.hpp       InnerProduct: every output from the whole item.
-//   layers/softmax.hpp             Softmax over the channels of each item and position.
-//   layers/loss_rows.hpp           What every kind of loss does alike: a team works on a row, writes its gradient and leaves a score, and the scores
-//   layers/loss_classes.hpp        The multinomial loss: one class for each item and position.
-//   layers/loss_pointwise.hpp      Losses that compare each number with its own target.
-//   layers/loss.hpp                Loss: what training lowers and testing reports.
-//   layers/pooling.hpp             Pooling: the maximum or the mean of each window.
-//   cli/terminal.hpp               The command line's console: results on standard output; notices, and a progress bar, on standard error.
-//   cli/arguments.hpp              The operands and options of one command.
-//   cli/layers_command.hpp         marvin layers: the reference page, or the same as JSON, from the layers' own attribute lists.
-//   graph/weights.hpp              Filling, loading and saving the parameters of a net.
-//   graph/build.hpp                From a net file to the graph of one phase, with only the layers and data that are needed.
-//   plan/arena.hpp                 Places every short-lived value in one block of memory, reusing the space of those that are dead.
-//   plan/hazards.hpp               Which earlier steps each step must wait for, judged by the bytes that they touch. All others may run beside it.
-//   rewrites/fuse_relu.hpp         A ReLU joins the epilogue of the product before it, and a Dropout that does nothing goes.
-//   rewrites/narrow_data.hpp       A batch that every reader narrows anyway is gathered as StorageT.
-//   rewrites/unfold_stem.hpp       A first convolution on very few channels would multiply mostly padding. Gathering neighbouring cells into the
-//   rewrites/rewrites.hpp          The order of the rewrites. A net gives the same results, within rounding, with all of them off.
-//   steps/update_rule.hpp          The arithmetic of the solvers, for one weight.
-//   steps/update.hpp               The steps that end an iteration: look at all gradients, decide, and update every parameter.
-//   run/program.hpp                One phase of a net, planned down to its launches, and the means to run it.
-//   run/debug.hpp                  Looking at the numbers that each step writes: for debug_mode, and to name the layer where a run went wrong.
-//   run/readings.hpp               The losses and accuracies of a program, brought to the host without stopping the device.
-//   run/tester.hpp                 One pass over a data set: scoring it, and writing responses to files.
-//   run/training_log.hpp           The CSV log of a training run.
-//   run/solver.hpp                 Solver: the training loop.
-//   cli/run_commands.hpp           marvin train, test and extract.
-//   cli/time_command.hpp           marvin time: how long an iteration takes, and each step against the least that it could take.
-//   cli/command_line.hpp           The whole command line, as a function, so that a program with layers of its own has it too.
+//   base/config.hpp                  The release, and the words that all other parts share.
+//   base/text.hpp                    Building messages, and matching the names that people type.
+//   base/error.hpp                   The one exception type.
+//   io/file.hpp                      Reading a file by mapping it, and replacing one so that it is always whole.
+//   io/json.hpp                      JSON as people write net files: with comments, and with commas missing or to spare.
+//   base/shape.hpp                   Tensor shapes: items, channels, then any spatial axes.
+//   io/element.hpp                   The element types of tensors, and conversion among them.
+//   io/record.hpp                    A tensor as it lies in a file, and a cursor for reading headers that may be cut or corrupt.
+//   io/npy.hpp                       NumPy's .npy format.
+//   io/tensor_file.hpp               Marvin's .tensor and .marvin files: records laid end to end. An .npy file serves wherever they do.
+//   net/attributes.hpp               The keys of a layer or a block. One list of them drives reading, checking and the reference page.
+//   net/options.hpp                  What a caller may choose beyond the net file, and where a run's messages go.
+//   device/device.hpp                The processor that a net runs on, and its memory.
+//   base/threads.hpp                 One pool of worker threads, for loops on the host.
+//   device/precision.hpp             The pair of number types that -DDATATYPE picks.
+//   device/views.hpp                 How kernels see tensors: one number at a time, or in packs of eight channels.
+//   device/launch.hpp                The three loops that run all arithmetic, on either processor: each cell, each row by a team, and column sums.
+//   graph/value.hpp                  A tensor of a running net: its shape, its layout in memory, and what the planner knows of it.
+//   graph/layer.hpp                  What a layer owes the framework, and the registry of layer types.
+//   net/settings.hpp                 The "train" and "test" blocks of a net file, and the settings that every parameter has.
+//   net/net_file.hpp                 A net file, read and checked as far as that is possible without its data.
+//   graph/fault.hpp                  How a kernel reports bad data, such as a label out of range, without the host waiting for it.
+//   base/random.hpp                  Random numbers without state: each is a function of a seed and a position.
+//   graph/transfer.hpp               Moving whole tensors between files' dense records and the device's layouts.
+//   graph/parameter.hpp              A tensor that a weight file holds, and the fillers that start it.
+//   graph/model.hpp                  All that outlives one plan of a net: the file, the device, the parameters, and the layers' state.
+//   graph/graph.hpp                  The layers of one phase, joined by values that are each written once.
+//   steps/binding.hpp                Joining a kernel function to its arguments. Its parameter types say which values it reads and which it writes.
+//   steps/steps.hpp                  The list of launches that a net boils down to, and the calls with which layers add to it.
+//   layers/activation.hpp            Activation: one function of each number.
+//   layers/epilogue.hpp              Layers that can add a tensor to their result and apply a ReLU to it on its way out.
+//   layers/batch_normalization.hpp   BatchNormalization: each channel to mean 0 and variance 1, then a learned scale and shift.
+//   steps/convert.hpp                The layers that the planner adds: conversions between layouts, and copies of responses that are kept.
+//   layers/concat.hpp                Concat: joins its inputs along the channels.
+//   steps/rearrange.hpp              Weights moved into another arrangement by a table, with the gradient moved back.
+//   convolution/window.hpp           The geometry of a sliding window. One and two spatial axes are three with leading axes of size 1.
+//   convolution/problem.hpp          A convolution to be computed. A matrix product is one whose window is a single cell.
+//   convolution/reference.hpp        Convolution straight from its definition: the judge of every GPU plan, and the last resort when none exists.
+//   convolution/cpu.hpp              Convolution on the CPU: patches of the input, a tile at a time, times the filters.
+//   convolution/cublas.hpp           Plans from cuBLASLt, for problems that are plain matrix products.
+//   convolution/cudnn_backend.hpp    A small owner for the descriptors of cuDNN's backend API, and a pool of handles.
+//   convolution/cudnn.hpp            Plans from cuDNN: a problem as an operation graph, and the engines that its heuristics offer for it.
+//   convolution/hopper.hpp           Hopper's warpgroup matrix instructions, which read both factors straight from shared memory.
+//   convolution/patch.hpp            The part of a tensor that a tile of 8 by 8 positions reads, laid out in shared memory for the tensor cores.
+//   convolution/direct.hpp           Our own convolution for Hopper, for layers with few channels, where cuDNN reads the input again for every tap.
+//   convolution/direct_filter.hpp    The filter gradient of a layer with few channels, on Hopper. Each block keeps a part of the gradient in registers
+//   convolution/plan_cache.hpp       The plans that won, on disk, one small file each. It is only a cache: any trouble with it means timing again.
+//   device/cuda_graph.hpp            Recording GPU work once, with exactly the dependencies that it has, to replay it with one call.
+//   convolution/trial.hpp            Random operands on which the plans for one problem are timed, and checked against the definition.
+//   convolution/tuner.hpp            Choosing a plan for each problem: from the cache, or else by timing what every engine proposes.
+//   steps/convolve.hpp               Convolutions and matrix products as steps. How each is computed is settled after all are known.
+//   layers/linear.hpp                What Convolution, Deconvolution and InnerProduct share: one product, a bias, and whatever rewrites fuse into it.
+//   layers/convolution.hpp           Convolution, and Deconvolution, which is its transpose.
+//   steps/strided.hpp                Copying a block of a tensor, its axes in any order, into a tensor of its own. Either may have any layout.
+//   layers/crop.hpp                  Crop, which takes the same block of every item, and ROI, which reads where each item's block starts.
+//   layers/dropout.hpp               Dropout: in training, zeroes numbers at random and scales up the rest.
+//   layers/elementwise.hpp           ElementWise: arithmetic among tensors. Axes of size 1 are broadcast.
+//   layers/data_stream.hpp           Batches that are not on the device: read ahead on worker threads into pinned memory, and copied across meanwhile.
+//   layers/data_column.hpp           All the items of one output of a data layer, and where the device finds them.
+//   layers/data_order.hpp            Which items make up a batch, and how each is cropped and flipped. A function of the batch's number alone.
+//   layers/data_gather.hpp           From stored items to a batch: choosing, cropping, flipping, subtracting the mean and scaling, in one pass.
+//   layers/data_settings.hpp         The keys that say how a data layer turns stored items into a batch.
+//   layers/data.hpp                  What every layer with a data set shares. One of them only has to say what its items are.
+//   layers/file_data.hpp             MemoryData and DiskData: items from tensor files. They differ only in how a pass over the data ends.
+//   layers/fixed_data.hpp            Tensor and Constant: the same exact values in every batch. They are no data set, so they never end a test.
+//   layers/group_normalization.hpp   GroupNormalization: each item's groups of channels get zero mean and unit variance, then a learned scale and shift.
+//   layers/image_data.hpp            ImageData: photos that OpenCV decodes on worker threads. Without MARVIN_OPENCV it only says how to get that.
+//   layers/inner_product.hpp         InnerProduct: every output from the whole item.
+//   layers/softmax.hpp               Softmax over the channels of each item and position.
+//   layers/loss_rows.hpp             What every kind of loss does alike: a team works on a row, writes its gradient and leaves a score, and the scores
+//   layers/loss_settings.hpp         The keys and inputs of a Loss layer, as each family of losses sees them.
+//   layers/loss_classes.hpp          The multinomial and hinge losses: one class for each item and position.
+//   layers/loss_contrastive.hpp      The contrastive loss: draws similar pairs of items together, and pushes the others a margin apart.
+//   layers/loss_dice.hpp             The Dice loss: how little each class's probabilities overlap its labels, however rare the class is.
+//   layers/loss_pointwise.hpp        Losses that compare each number with its own target.
+//   layers/loss.hpp                  Loss: what training lowers and testing reports.
+//   layers/lrn.hpp                   LRN: each number divided by a power of the sum of squares of its neighbours across channels.
+//   layers/lstm_cell.hpp             The arithmetic of one time step of an LSTM. A thread takes one unit of one stream.
+//   layers/lstm.hpp                  LSTM: only the recurrent product is made step by step. Every other one covers all steps at once.
+//   layers/permute.hpp               Permute: puts the axes in another order.
+//   layers/placeholder_data.hpp      PlaceHolderData: a batch that a host program writes, or else a data set that --input or --shape supplies.
+//   layers/pooling_window.hpp        The cells of a pooling window, and the windows of a cell.
+//   layers/pooling_max.hpp           Max pooling. Forward notes where each maximum came from, so backward never reads the large input.
+//   layers/pooling.hpp               Pooling: the maximum or the mean of each window.
+//   layers/reshape.hpp               Reshape: the same numbers in the same order, under another shape.
+//   layers/roi_pooling.hpp           ROIPooling: max-pools boxes of any size to one size.
+//   layers/sequence_generation.hpp   SequenceGeneration: feeds a net the symbol that it has just found likeliest, and prints the text.
+//   layers/slice.hpp                 Slice: cuts one input into consecutive parts.
+//   layers/upsample.hpp              Upsample: enlarges the spatial axes by whole factors.
+//   graph/weights.hpp                Filling, loading and saving the parameters of a net.
+//   graph/build.hpp                  From a net file to the graph of one phase, with only the layers and data that are needed.
+//   plan/arena.hpp                   Places every short-lived value in one block of memory, reusing the space of those that are dead.
+//   plan/hazards.hpp                 Which earlier steps each step must wait for, judged by the bytes that they touch. All others may run beside it.
+//   rewrites/fuse_epilogue.hpp       A sum and a ReLU join the epilogue of the layer before them, and a Dropout that does nothing goes.
+//   rewrites/fold_normalization.hpp  In testing, a BatchNormalization with running statistics becomes part of the weights and bias before it.
+//   rewrites/merge_groups.hpp        cuDNN runs two groups slower than one convolution of twice the arithmetic, with zeros between the groups.
+//   rewrites/narrow_data.hpp         A batch that every reader narrows anyway is gathered as StorageT.
+//   rewrites/unfold_stem.hpp         A first convolution on very few channels would multiply mostly padding. Gathering neighbouring cells into the
+//   rewrites/rewrites.hpp            The order of the rewrites. A net gives the same results, within rounding, with all of them off.
+//   steps/update_rule.hpp            The arithmetic of the solvers, for one weight.
+//   steps/update.hpp                 The steps that end an iteration: look at all gradients, decide, and update every parameter.
+//   run/program.hpp                  One phase of a net, planned down to its launches, and the means to run it.
+//   run/debug.hpp                    Looking at the numbers that each step writes: for debug_mode, and to name the layer where a run went wrong.
+//   run/readings.hpp                 The losses and accuracies of a program, brought to the host without stopping the device.
+//   run/tester.hpp                   One pass over a data set: scoring it, and writing responses to files.
+//   run/top_activations.hpp          The patches of the data that excite chosen channels most.
+//   cli/terminal.hpp                 The command line's console: results on standard output; notices, and a progress bar, on standard error.
+//   cli/arguments.hpp                The operands and options of one command.
+//   cli/activate_command.hpp         marvin activate.
+//   cli/label_shapes.hpp             With --shape, the labels that were left out get the shapes that their losses need.
+//   cli/info_command.hpp             marvin info: a net's shapes, parameters, FLOPs and memory, or the records of a file. Nothing is allocated or run.
+//   cli/layers_command.hpp           marvin layers: the reference page, or the same as JSON, from the layers' own attribute lists.
+//   run/training_log.hpp             The CSV log of a training run.
+//   run/solver.hpp                   Solver: the training loop.
+//   cli/run_commands.hpp             marvin train, test and extract.
+//   cli/time_command.hpp             marvin time: how long an iteration takes, and each step against the least that it could take.
+//   cli/command_line.hpp             The whole command line, as a function, so that a program with layers of its own has it too.
 #pragma once
 
 #include <cublasLt.h>
@@ -140,6 +176,7 @@
 #include <thread>
 #include <tuple>
 #include <type_traits>
+#include <typeinfo>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -1193,13 +1230,13 @@ class Attributes {
 
   template <class T>
   static std::string json_of(const T& member) {
-    if constexpr (std::is_same_v<T, bool>)
+    if constexpr (std::is_same_v<T, bool>) {
       return member ? "true" : "false";
-    else if constexpr (std::is_arithmetic_v<T>)
+    } else if constexpr (std::is_arithmetic_v<T>) {
       return text(member);
-    else if constexpr (std::is_same_v<T, std::string>)
+    } else if constexpr (std::is_same_v<T, std::string>) {
       return json_string(member);
-    else {
+    } else {
       Names items;
       for (const auto& item : member) items.push_back(json_of(item));
       return '[' + join(items) + ']';
@@ -1239,6 +1276,7 @@ struct Options {
   Names overrides{};                            // Such as "train.max_iter=500".
   std::map<std::string, std::string> inputs{};  // Data responses, and the files that feed them.
   std::map<std::string, Shape> shapes{};        // Data responses, and the shapes of random data that feeds them.
+  Names labels{};                               // Those of them that get zeros instead.
   std::shared_ptr<Console> console = std::make_shared<Console>();
 };
 
@@ -1603,7 +1641,7 @@ using AxisDivisor = DivisorOf<int>;
 inline constexpr int kLanes = 8;
 
 template <class T, int kCount>
-struct Lanes {
+struct alignas(sizeof(T) * kCount % 16 == 0 ? 16 : alignof(T)) Lanes {
   T lane[kCount];
 
   MARVIN_HOST_DEVICE T& operator[](int i) { return lane[i]; }
@@ -1635,8 +1673,9 @@ struct alignas(16) StoredPack {
   uint4 words[sizeof(T) * kLanes / sizeof(uint4)];
 
   MARVIN_HOST_DEVICE Pack unpacked() const {
+    const StoredPack whole = *this;
     T lanes[kLanes];
-    memcpy(static_cast<void*>(lanes), words, sizeof lanes);
+    memcpy(static_cast<void*>(lanes), whole.words, sizeof lanes);
     Pack pack;
     MARVIN_EACH_LANE(lane) pack[lane] = static_cast<ComputeT>(lanes[lane]);
     return pack;
@@ -1653,8 +1692,7 @@ struct alignas(16) StoredPack {
 
 template <class T>
 MARVIN_HOST_DEVICE Pack load_pack(const T* data, Index pack) {
-  const StoredPack<T> stored = reinterpret_cast<const StoredPack<T>*>(data)[pack];
-  return stored.unpacked();
+  return reinterpret_cast<const StoredPack<T>*>(data)[pack].unpacked();
 }
 
 template <class T>
@@ -1716,6 +1754,16 @@ struct Out {
     }
   }
   MARVIN_HOST_DEVICE void put(Index n, Index c, Index p, ComputeT value) const { put(strides(n, c, p), value); }
+
+  // The first `count` lanes, `step` apart, to a tensor that is not a gradient.
+  MARVIN_HOST_DEVICE void put_spaced(Index first, int step, const Pack& values, int count) const {
+    const auto store = [&](auto* start) {
+      MARVIN_EACH_LANE(lane) {
+        if (lane < count) start[lane * step] = values[lane];
+      }
+    };
+    wide ? store(static_cast<ComputeT*>(data) + first) : store(static_cast<StorageT*>(data) + first);
+  }
 };
 
 // The same for packed tensors, indexed by pack.
@@ -1724,6 +1772,11 @@ struct PackIn {
 
   MARVIN_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
   MARVIN_HOST_DEVICE Pack operator[](Index pack) const { return load_pack(data, pack); }
+
+  // Not yet converted, so that nothing waits for the load.
+  MARVIN_HOST_DEVICE StoredPack<StorageT> stored(Index pack) const {
+    return reinterpret_cast<const StoredPack<StorageT>*>(data)[pack];
+  }
 };
 
 struct PackOut {
@@ -1797,6 +1850,7 @@ struct Summed {
 };
 
 inline constexpr int kBlockThreads = 256;
+inline constexpr int kSumBlocksAtOnce = 4;  // On one multiprocessor.
 inline constexpr Index kCellsPerThreadTask = 4096;
 
 // How column sums are shared out: a block takes `width` columns and every `chunks`-th band of rows.
@@ -1813,7 +1867,7 @@ struct SumPlan {
     if (grid.columns % width != 0 && grid.columns > kWidest) width /= 2;
     tiles = divide_up(grid.columns, width);
     // On the CPU the count must not depend on the machine, or neither would the rounding.
-    const Index blocks = device.is_gpu() ? 4 * device.properties().multiProcessorCount : 32;
+    const Index blocks = device.is_gpu() ? kSumBlocksAtOnce * device.properties().multiProcessorCount : 32;
     const Index most_useful = divide_up(grid.rows, kBlockThreads / width * kFewestRowsPerThread);
     chunks = greater<Index>(1, lesser(most_useful, blocks / tiles));
   }
@@ -1864,8 +1918,9 @@ __device__ void add_across_block(Lanes<T, kCount>& total, int width) {
 }
 
 // The block that ends last adds the others' partial sums in a fixed order, so the result is repeatable.
-template <class Term, class Finish, class Total>
-__global__ void __launch_bounds__(kBlockThreads)
+// kInFlight terms are computed with no branch between them, so that their loads overlap.
+template <int kInFlight, class Term, class Finish, class Total>
+__global__ void __launch_bounds__(kBlockThreads, kSumBlocksAtOnce)
     sum_kernel(SumPlan plan, Total* partials, unsigned* arrivals, const __grid_constant__ Term term,
                const __grid_constant__ Finish finish) {
   const int depth = kBlockThreads / plan.width;
@@ -1874,11 +1929,17 @@ __global__ void __launch_bounds__(kBlockThreads)
   const bool inside = column < plan.grid.columns;
   await_inputs();
 
+  // From the last row up: that end is still in the cache, and the next pass starts at the other.
+  const Index step = plan.chunks * depth;
+  const auto term_of = [&](Index row) { return term(Cell{row, column, row * plan.grid.columns + column}); };
+  Index row = inside ? plan.grid.rows - 1 - (Index{blockIdx.y} * depth + level) : -1;
   Total total{};
-#pragma unroll 2
-  for (Index row = Index{blockIdx.y} * depth + level; inside && row < plan.grid.rows; row += plan.chunks * depth) {
-    total += term(Cell{row, column, row * plan.grid.columns + column});
+  for (; row >= (kInFlight - 1) * step; row -= kInFlight * step) {
+    MARVIN_UNROLL
+    for (int i = 0; i < kInFlight; ++i) total += term_of(row - i * step);
   }
+#pragma unroll 1
+  for (; kInFlight > 1 && row >= 0; row -= step) total += term_of(row);
   add_across_block(total, plan.width);
 
   if (plan.chunks > 1) {
@@ -1939,13 +2000,13 @@ void launch_teams([[maybe_unused]] const Queue& queue, Grid grid, const Kernel& 
 
 // Adds term(Cell), which returns Lanes, down each column, then calls finish(Summed).
 // `partials` holds chunks * columns totals. `arrivals` holds a zero per tile, and is left so.
-template <class Term, class Finish, class Total>
+template <int kInFlight = 1, class Term, class Finish, class Total>
 void launch_sums([[maybe_unused]] const Queue& queue, const SumPlan& plan, Total* partials,
                  [[maybe_unused]] unsigned* arrivals, const Term& term, const Finish& finish) {
 #ifdef __CUDACC__
   if (queue.device->is_gpu()) {
     const dim3 blocks(static_cast<unsigned>(plan.tiles), static_cast<unsigned>(plan.chunks));
-    sum_kernel<<<blocks, kBlockThreads, 0, queue.stream>>>(plan, partials, arrivals, term, finish);
+    sum_kernel<kInFlight><<<blocks, kBlockThreads, 0, queue.stream>>>(plan, partials, arrivals, term, finish);
     return check_launch();
   }
 #endif
@@ -2028,6 +2089,18 @@ struct Field {
   double offset = 0;
 };
 
+// Makes `field` cover `other` too. Where their positions do not step alike, no one extent describes both.
+inline void widen_field(std::vector<Field>& field, const std::vector<Field>& other) {
+  const auto step_alike = [](const Field& a, const Field& b) { return a.gap == b.gap; };
+  if (!std::equal(field.begin(), field.end(), other.begin(), other.end(), step_alike)) field.clear();
+  for (std::size_t axis = 0; axis < field.size(); ++axis) {
+    Field& own = field[axis];
+    const double end = greater(own.offset + own.size, other[axis].offset + other[axis].size);
+    own.offset = lesser(own.offset, other[axis].offset);
+    own.size = end - own.offset;
+  }
+}
+
 struct Value : Format {
   std::string name;
 
@@ -2039,6 +2112,7 @@ struct Value : Format {
   std::vector<Field> field{};      // Empty where no such extent exists.
   bool constant = false;           // It changes only when weights are loaded.
   bool rectified = false;          // It ends in a fused ReLU, whose gradient its consumers may apply.
+  Value* bias = nullptr;           // What its producer added to every row, whose gradient its consumer may sum.
 
   bool needs_gradient = false;
   Value* gradient = nullptr;
@@ -2961,7 +3035,7 @@ class Graph {
   Value* table(Index count, std::function<std::vector<T>()> make) {
     Value* value = lasting(Format::array<T>(count));
     value->constant = true;
-    value->initialise = [make](const Device& device, Value& self) {
+    value->initialise = [make = std::move(make)](const Device& device, Value& self) {
       device.copy(self.start, make().data(), self.bytes());
     };
     return value;
@@ -3016,6 +3090,13 @@ class Graph {
       if (auto* layer = dynamic_cast<L*>(insertion_->get())) rewrite(*layer);
     }
     tidy();
+  }
+
+  // Moves an earlier layer to just ahead of the one that is being rewritten.
+  void move_here(const Layer& layer) {
+    auto position = insertion_;
+    while (position->get() != &layer) --position;
+    layers.splice(insertion_, layers, position);
   }
 
   Value* in_layout(Value* value, Layout layout, const Layer& user);  // In convert.hpp.
@@ -3236,7 +3317,8 @@ class Steps {
   }
 
   // Adds up term(Cell) down each column, and hands each total to finish(Summed). Both come from bind().
-  template <class Term, class Finish>
+  // A term that is cheap and only reads is faster with several in flight.
+  template <int kInFlight = 1, class Term, class Finish>
   void sums(Grid grid, const Term& term, const Finish& finish) {
     using Total = decltype((*term)(Cell{}));
     const SumPlan plan(grid, graph.model.device);
@@ -3245,7 +3327,7 @@ class Steps {
     pending_.writes.insert(pending_.writes.end(), {partials, arrivals});
     add(
         [=](const Queue& queue) {
-          launch_sums(queue, plan, partials->data<Total>(), arrivals->data<unsigned>(), *term, *finish);
+          launch_sums<kInFlight>(queue, plan, partials->data<Total>(), arrivals->data<unsigned>(), *term, *finish);
         },
         true);
   }
@@ -3392,6 +3474,479 @@ struct Activation : Layer {
 };
 
 inline const Register<Activation> kActivation{"Activation", {.doc = "Applies a function to each number."}};
+
+}  // namespace marvin
+
+// ==== layers/epilogue.hpp ============================================================================================
+// Layers that can add a tensor to their result and apply a ReLU to it on its way out.
+
+namespace marvin {
+
+struct LayerWithEpilogue : Layer {
+  enum Input : std::uint8_t { kData, kWeight, kBias, kAddend };
+
+  bool rectifies = false;
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
+};
+
+MARVIN_HOST_DEVICE inline void store_total(const Summed<Pack>& sum, PackOut total) { total.put(sum.column, sum.total); }
+
+// The gradient of the bias that was added to `value`, if the only consumer of that value may work it out in passing.
+inline Value* bias_gradient_behind(Steps& steps, const Value* value) {
+  return steps.fuses() && value->consumers.size() == 1 ? steps.gradient(value->bias) : nullptr;
+}
+
+// Runs a kernel that writes the gradient of `value`, gated if that is rectified, and returns each pack that it wrote.
+template <auto kFunction, class... Arguments>
+void write_gated_gradient(Steps& steps, Value* value, const Arguments&... arguments) {
+  Value* gradient = steps.gradient(value);
+  Value* bias = gradient->begun ? nullptr : bias_gradient_behind(steps, value);
+  steps.gating(gradient, [&] {
+    if (!bias) return steps.each<kFunction>(value->packs(), arguments..., gradient);
+    steps.sums(value->packs(), steps.bind<kFunction>(arguments..., gradient), steps.bind<store_total>(bias));
+  });
+}
+
+}  // namespace marvin
+
+// ==== layers/batch_normalization.hpp =================================================================================
+// BatchNormalization: each channel to mean 0 and variance 1, then a learned scale and shift.
+
+namespace marvin {
+
+struct BatchNormalization : LayerWithEpilogue {
+  enum class Mode : std::uint8_t { PerActivation, Spatial };
+  static constexpr int kMean = kAddend + 1;
+  static constexpr int kVariance = kMean + 1;
+
+  Mode mode = Mode::PerActivation;
+  ComputeT epsilon = static_cast<ComputeT>(1e-5);
+  ParameterSettings scale_settings{.filler = ParameterSettings::Filler::Constant, .filler_param = 1};
+  ParameterSettings shift_settings{.filler = ParameterSettings::Filler::Constant, .filler_param = 0.001};
+
+  Grid grid{};                // A column for each pack of statistics.
+  bool uses_running = false;  // Otherwise the batch's own statistics.
+  Value* forms = nullptr;
+  Value* masks = nullptr;
+
+  void describe(Attributes& attributes) override {
+    attributes.choose("mode", mode, {"PerActivation", "Spatial"},
+                      {.doc = "Statistics for each channel and position, or, as is usual, for each channel."});
+    attributes.add("epsilon", epsilon, {.doc = "Added to the variance.", .min = 1e-20});
+    scale_settings.describe(attributes, "weight");
+    shift_settings.describe(attributes, "bias");
+  }
+
+  void connect(Graph& graph) override {
+    const Shape& input = in[kData]->shape;
+    const Shape shape = mode == Mode::Spatial ? Shape{1, input.channels()} : input.with(0, 1);
+    const Format format = Format::packed(shape, kCompute);
+    const Shape in_file = shape.extended_to(input.rank());
+    const ParameterSettings zeros{.filler = ParameterSettings::Filler::Constant};
+    const ParameterSettings ones{.filler = ParameterSettings::Filler::Constant, .filler_param = 1};
+    in = {in[kData],
+          graph.parameter(*this, {"weight", format, scale_settings, in_file}),
+          graph.parameter(*this, {"bias", format, shift_settings, in_file}),
+          nullptr,
+          graph.parameter(*this, {"running_mean", format, zeros, in_file, true}),
+          graph.parameter(*this, {"running_var", format, ones, in_file, true})};
+    grid = {in[kData]->packs().count() / format.packs().count(), format.packs().count()};
+    uses_running = !in[kMean]->needs_gradient && in[kMean]->parameter->is_meaningful() &&
+                   in[kVariance]->parameter->is_meaningful();
+  }
+
+  // y = x * scale + shift.
+  struct Form {
+    StoredPack<ComputeT> scale;
+    StoredPack<ComputeT> shift;
+    StoredPack<ComputeT> mean;
+    StoredPack<ComputeT> inverse_deviation;
+    uint4 spacer{};  // Neighbouring threads read neighbouring forms, which must not share cache banks.
+
+    static MARVIN_HOST_DEVICE Form of(Pack scale, Pack shift, const Pack& mean, const Pack& variance,
+                                      ComputeT epsilon) {
+      Pack inverse;
+      MARVIN_EACH_LANE(i) {
+        inverse[i] = 1 / std::sqrt(variance[i] + epsilon);
+        scale[i] *= inverse[i];
+        shift[i] -= mean[i] * scale[i];
+      }
+      using Stored = StoredPack<ComputeT>;
+      return {Stored::of(scale), Stored::of(shift), Stored::of(mean), Stored::of(inverse)};
+    }
+  };
+
+  // dx = dy * Form::scale + x * of_x + constant.
+  struct Correction {
+    StoredPack<ComputeT> of_x;
+    StoredPack<ComputeT> constant;
+    uint4 spacer{};
+  };
+
+  // A thread takes neighbouring rows of one column, so that it reads that column's form once.
+  struct Rows {
+    static constexpr int kCount = 2;
+
+    Grid all;
+
+    Grid grid() const { return {divide_up(all.rows, kCount), all.columns}; }
+    MARVIN_HOST_DEVICE bool has(Cell cell, int i) const { return cell.row * kCount + i < all.rows; }
+    MARVIN_HOST_DEVICE Index pack(Cell cell, int i) const {
+      return (cell.row * kCount + (has(cell, i) ? i : 0)) * all.columns + cell.column;
+    }
+  };
+
+  using TwoSums = Lanes<ComputeT, 2 * kLanes>;
+
+  static MARVIN_HOST_DEVICE void form_of_running(Index column, ComputeT epsilon, const ComputeT* scale,
+                                                 const ComputeT* shift, const ComputeT* mean, const ComputeT* variance,
+                                                 Form* forms) {
+    forms[column] = Form::of(load_pack(scale, column), load_pack(shift, column), load_pack(mean, column),
+                             load_pack(variance, column), epsilon);
+  }
+
+  // Measured from the first row, so that a large mean does not cancel the variance away.
+  static MARVIN_HOST_DEVICE TwoSums moments(Cell cell, PackIn x) {
+    const Pack values = x[cell];
+    const Pack origin = x[cell.column];
+    TwoSums sums;
+    MARVIN_EACH_LANE(i) sums[i] = values[i] - origin[i], sums[kLanes + i] = sums[i] * sums[i];
+    return sums;
+  }
+
+  static MARVIN_HOST_DEVICE void form_of_batch(const Summed<TwoSums>& sum, ComputeT rows, ComputeT epsilon, PackIn x,
+                                               const ComputeT* scale, const ComputeT* shift, Form* forms,
+                                               ComputeT* batch_mean, ComputeT* batch_variance) {
+    Pack mean = x[sum.column];
+    Pack variance;
+    MARVIN_EACH_LANE(i) {
+      const ComputeT offset = sum.total[i] / rows;
+      mean[i] += offset;
+      variance[i] = greater<ComputeT>(sum.total[kLanes + i] / rows - offset * offset, 0);
+    }
+    forms[sum.column] = Form::of(load_pack(scale, sum.column), load_pack(shift, sum.column), mean, variance, epsilon);
+    if (!batch_mean) return;
+    store_pack(batch_mean, sum.column, mean);
+    store_pack(batch_variance, sum.column, variance * (rows / greater<ComputeT>(rows - 1, 1)));
+  }
+
+  // A fused ReLU leaves a bit per number, so that backward need not read the output.
+  static MARVIN_HOST_DEVICE void normalise(Cell cell, Rows rows, const Form* forms, PackIn x, PackIn addend,
+                                           bool rectifies, PackOut y, std::uint8_t* masks) {
+    StoredPack<StorageT> inputs[Rows::kCount];
+    StoredPack<StorageT> addends[Rows::kCount] = {};
+    MARVIN_UNROLL
+    for (int row = 0; row < Rows::kCount; ++row) {
+      inputs[row] = x.stored(rows.pack(cell, row));
+      if (addend) addends[row] = addend.stored(rows.pack(cell, row));
+    }
+    const Pack scale = forms[cell.column].scale.unpacked();
+    const Pack shift = forms[cell.column].shift.unpacked();
+    MARVIN_UNROLL
+    for (int row = 0; row < Rows::kCount; ++row) {
+      Pack values = inputs[row].unpacked();
+      const Pack added = addends[row].unpacked();
+      unsigned mask = 0;
+      MARVIN_EACH_LANE(i) {
+        values[i] = values[i] * scale[i] + shift[i] + added[i];
+        mask |= static_cast<unsigned>(values[i] > 0) << i;
+        if (rectifies) values[i] = greater<ComputeT>(values[i], 0);
+      }
+      if (!rows.has(cell, row)) return;
+      y.put(rows.pack(cell, row), values);
+      if (masks) masks[rows.pack(cell, row)] = static_cast<std::uint8_t>(mask);
+    }
+  }
+
+  static MARVIN_HOST_DEVICE Pack masked(Index pack, PackIn dy, const std::uint8_t* masks) {
+    const unsigned mask = masks ? masks[pack] : 0xff;
+    Pack values = dy[pack];
+    MARVIN_EACH_LANE(i) values[i] = mask >> i & 1 ? values[i] : 0;
+    return values;
+  }
+
+  static MARVIN_HOST_DEVICE TwoSums gradient_moments(Cell cell, const Form* forms, PackIn x, PackIn dy,
+                                                     const std::uint8_t* masks) {
+    const Pack values = x[cell];
+    const Pack g = masked(cell, dy, masks);
+    const Pack mean = forms[cell.column].mean.unpacked();
+    TwoSums sums;
+    MARVIN_EACH_LANE(i) sums[i] = g[i], sums[kLanes + i] = g[i] * (values[i] - mean[i]);
+    return sums;
+  }
+
+  // `share` is one over the rows, or 0 where the statistics do not depend on the batch.
+  static MARVIN_HOST_DEVICE void correction_of(const Summed<TwoSums>& sum, ComputeT share, const Form* forms,
+                                               Correction* corrections, ComputeT* scale_gradient,
+                                               ComputeT* shift_gradient) {
+    const Form& form = forms[sum.column];
+    const Pack scale = form.scale.unpacked();
+    const Pack mean = form.mean.unpacked();
+    const Pack inverse = form.inverse_deviation.unpacked();
+    Pack of_scale;
+    Pack of_shift;
+    Pack of_x;
+    Pack constant;
+    MARVIN_EACH_LANE(i) {
+      of_shift[i] = sum.total[i];
+      of_scale[i] = sum.total[kLanes + i] * inverse[i];
+      of_x[i] = -scale[i] * of_scale[i] * inverse[i] * share;
+      constant[i] = -scale[i] * of_shift[i] * share - of_x[i] * mean[i];
+    }
+    corrections[sum.column] = {StoredPack<ComputeT>::of(of_x), StoredPack<ComputeT>::of(constant)};
+    if (scale_gradient)
+      store_pack(scale_gradient, sum.column, of_scale), store_pack(shift_gradient, sum.column, of_shift);
+  }
+
+  static MARVIN_HOST_DEVICE void pass_back(Cell cell, Rows rows, const Form* forms, const Correction* corrections,
+                                           PackIn x, PackIn dy, const std::uint8_t* masks, PackOut dx,
+                                           PackOut addend_gradient) {
+    StoredPack<StorageT> inputs[Rows::kCount];
+    Pack gradients[Rows::kCount];
+    MARVIN_UNROLL
+    for (int row = 0; row < Rows::kCount; ++row) {
+      inputs[row] = x.stored(rows.pack(cell, row));
+      gradients[row] = masked(rows.pack(cell, row), dy, masks);
+    }
+    const Pack scale = forms[cell.column].scale.unpacked();
+    const Pack of_x = corrections[cell.column].of_x.unpacked();
+    const Pack constant = corrections[cell.column].constant.unpacked();
+    MARVIN_UNROLL
+    for (int row = 0; row < Rows::kCount; ++row) {
+      Pack values = inputs[row].unpacked();
+      MARVIN_EACH_LANE(i) values[i] = gradients[row][i] * scale[i] + values[i] * of_x[i] + constant[i];
+      if (!rows.has(cell, row)) return;
+      if (dx) dx.put(rows.pack(cell, row), values);
+      if (addend_gradient) addend_gradient.put(rows.pack(cell, row), gradients[row]);
+    }
+  }
+
+  void forward(Steps& steps) override {
+    forms = steps.scratch(Format::array<Form>(grid.columns));
+    if (uses_running) {
+      steps.each<form_of_running>({grid.columns}, epsilon, in[kWeight], in[kBias], in[kMean], in[kVariance], forms);
+    } else {
+      if (!in[kMean]->needs_gradient) {
+        steps.graph.model.notice_once(
+            "The weights hold no running statistics, so BatchNormalization uses each batch's own: "
+            "an item's result depends on the rest of its batch.");
+      }
+      steps.sums<4>(grid, steps.bind<moments>(in[kData]),
+                    steps.bind<form_of_batch>(grid.rows, epsilon, in[kData], in[kWeight], in[kBias], forms,
+                                              steps.gradient(in[kMean]), steps.gradient(in[kVariance])));
+    }
+    if (rectifies && out[0]->needs_gradient) masks = steps.scratch(Format::array<std::uint8_t>(grid.count()));
+    steps.each<normalise>(Rows{grid}.grid(), Rows{grid}, forms, in[kData], in[kAddend], rectifies, out[0], masks);
+  }
+
+  void backward(Steps& steps) override {
+    Value* dy = steps.gradient(out[0]);
+    Value* corrections = steps.scratch(Format::array<Correction>(grid.columns));
+    steps.sums<2>(grid, steps.bind<gradient_moments>(forms, in[kData], dy, masks),
+                  steps.bind<correction_of>(uses_running ? 0 : 1 / static_cast<double>(grid.rows), forms, corrections,
+                                            steps.gradient(in[kWeight]), steps.gradient(in[kBias])));
+    steps.each<pass_back>(Rows{grid}.grid(), Rows{grid}, forms, corrections, in[kData], dy, masks,
+                          steps.gradient(in[kData]), steps.gradient(in[kAddend]));
+  }
+};
+
+inline const Register<BatchNormalization> kBatchNormalization{
+    "BatchNormalization",
+    {.doc = "Normalises by the batch's statistics in training, and by their running averages (momentum 0.1) in testing "
+            "or when "
+            "frozen. Weights that lack `running_mean` and `running_var` always use the batch's."}};
+
+}  // namespace marvin
+
+// ==== steps/convert.hpp ==============================================================================================
+// The layers that the planner adds: conversions between layouts, and copies of responses that are kept.
+
+namespace marvin {
+
+// Turns a dense value into a packed one or the reverse. Each direction is the other's gradient.
+struct Convert : Layer {
+  Format target;  // It may have another shape with the same elements.
+
+  explicit Convert(Format format) : target(std::move(format)) {}
+
+  // A thread takes one pack. Neighbours take neighbouring positions, which suits the dense side.
+  struct Place {
+    Divisor packs;
+    Index channels;
+    Index positions;
+
+    struct Found {
+      Index pack;
+      Index dense;
+      Index lanes;
+    };
+
+    MARVIN_HOST_DEVICE Found operator()(Cell cell) const {
+      const auto [item, column] = packs.divide(cell.row);
+      return {(item * positions + cell.column) * packs + column,
+              (item * channels + column * kLanes) * positions + cell.column, channels - column * kLanes};
+    }
+  };
+
+  static MARVIN_HOST_DEVICE void pack(Cell cell, const Place& place, In dense, PackOut packed) {
+    const auto at = place(cell);
+    Pack values;
+    MARVIN_EACH_LANE(lane) values[lane] = lane < at.lanes ? dense[at.dense + lane * place.positions] : 0;
+    packed.put(at.pack, values);
+  }
+
+  static MARVIN_HOST_DEVICE void unpack(Cell cell, const Place& place, PackIn packed, Out dense, bool checks,
+                                        Fault fault) {
+    const auto at = place(cell);
+    const Pack values = packed[at.pack];
+    MARVIN_EACH_LANE(lane) {
+      if (lane >= at.lanes) continue;
+      if (checks && !is_finite(values[lane])) fault.report(values[lane]);
+      dense.put(at.dense + lane * place.positions, values[lane]);
+    }
+  }
+
+  static MARVIN_HOST_DEVICE void copy(Index i, In from, Out to, bool checks, Fault fault) {
+    if (checks && !is_finite(from[i])) fault.report(from[i]);
+    to.put(i, from[i]);
+  }
+
+  // Any pair of layouts but packed to packed.
+  static void move(Steps& steps, Value* from, Value* to, bool checks = false) {
+    const std::string complaint = text("response ", quote(from->name), " holds {}, which is not a finite number");
+    if (!from->is_packed() && !to->is_packed())
+      return steps.each<copy>({from->shape.count()}, from, to, checks, complaint);
+    const Value& packed = from->is_packed() ? *from : *to;
+    const Place place{packed.pitch / kLanes, packed.shape.channels(), packed.shape.positions()};
+    const Grid grid{packed.shape.items() * place.packs, place.positions};
+    if (to->is_packed()) return steps.each<pack>(grid, place, from, to);
+    steps.each<unpack>(grid, place, from, to, checks, complaint);
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+  bool narrows_input() const override { return target.is_packed(); }
+  void connect(Graph& /*graph*/) override { out[0]->set(target); }
+  void forward(Steps& steps) override { move(steps, in[0], out[0]); }
+  void backward(Steps& steps) override { move(steps, steps.gradient(out[0]), steps.gradient(in[0])); }
+};
+
+inline Value* Graph::in_layout(Value* value, Layout layout, const Layer& user) {
+  if (!value || layout == Layout::Any || layout == value->layout) return value;
+  Value*& converted = converted_[value];
+  const Format format = layout == Layout::Packed ? Format::packed(value->shape) : Format::dense(value->shape);
+  if (!converted) converted = derive(user, {value}, Convert(format));
+  return converted;
+}
+
+// As one more reader of a response, it is all that stops rewrites from fusing that response away.
+struct Keep : Layer {
+  Value* copy;
+  bool checks;
+
+  Keep(Value* target, bool must_be_finite) : copy(target), checks(must_be_finite) {}
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+  void forward(Steps& steps) override { Convert::move(steps, in[0], copy, checks); }
+};
+
+}  // namespace marvin
+
+// ==== layers/concat.hpp ==============================================================================================
+// Concat: joins its inputs along the channels.
+
+namespace marvin {
+
+struct Concat : Layer {
+  static constexpr int kAtOnce = 4;
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+
+  void connect(Graph& graph) override {
+    Index channels = 0;
+    bool whole_packs = true;
+    bool exact = true;
+    for (const Value* input : in) {
+      if (input->shape.with(1, 0) != in[0]->shape.with(1, 0)) {
+        fail(quote(in[0]->name), " is ", in[0]->shape, " and ", quote(input->name), " is ", input->shape,
+             "; they may differ only in axis 1");
+      }
+      whole_packs &= channels % kLanes == 0;
+      channels += input->shape.channels();
+      exact &= !input->is_packed() && input->element == kCompute;
+      widen_field(out[0]->field, input->field);
+    }
+    const Shape shape = in[0]->shape.with(1, channels);
+    out[0]->set(whole_packs && !exact ? Format::packed(shape) : Format::dense(shape, exact ? kCompute : kStorage));
+    for (Value*& input : in) input = graph.in_layout(input, out[0]->layout, *this);
+  }
+
+  // The columns of the output at which up to kAtOnce inputs start, and at which the last of them ends.
+  struct Bounds {
+    Index at[kAtOnce + 1];
+    Index packs;
+  };
+
+  static MARVIN_HOST_DEVICE void join_packs(Cell cell, const Bounds& bounds, PackIn a, PackIn b, PackIn c, PackIn d,
+                                            PackOut y) {
+    const Index column = bounds.at[0] + cell.column;
+    const int which = (column >= bounds.at[1]) + (column >= bounds.at[2]) + (column >= bounds.at[3]);
+    const PackIn x{which == 0 ? a.data : which == 1 ? b.data : which == 2 ? c.data : d.data};
+    y.put(cell.row * bounds.packs + column,
+          x[cell.row * (bounds.at[which + 1] - bounds.at[which]) + column - bounds.at[which]]);
+  }
+
+  static MARVIN_HOST_DEVICE Pack split_packs(Cell cell, Index first, Index packs, PackIn dy, PackIn gate, PackOut dx) {
+    Pack values = dy[cell.row * packs + first + cell.column];
+    if (gate) values = gated_by(gate[cell], values);
+    dx.put(cell, values);
+    return values;
+  }
+
+  static MARVIN_HOST_DEVICE void join(Cell cell, Index first, In x, Out y) {
+    y.put(cell.row * y.strides.item + first + cell.column, x[cell]);
+  }
+  static MARVIN_HOST_DEVICE void split(Cell cell, Index first, In dy, Out dx) {
+    dx.put(cell, dy[cell.row * dy.strides.item + first + cell.column]);
+  }
+
+  Grid grid_of(const Value* input) const {
+    return out[0]->is_packed() ? input->packs() : Grid{input->shape.items(), input->shape.item_size()};
+  }
+
+  void forward(Steps& steps) override {
+    Index first = 0;
+    for (std::size_t i = 0; i < in.size() && !out[0]->is_packed(); first += grid_of(in[i++]).columns)
+      steps.each<join>(grid_of(in[i]), first, in[i], out[0]);
+    for (std::size_t i = 0; i < in.size() && out[0]->is_packed(); i += kAtOnce) {
+      std::array<Value*, kAtOnce> parts{};
+      Bounds bounds{{first}, out[0]->packs().columns};
+      for (std::size_t j = 0; j < kAtOnce; ++j) {
+        if (i + j < in.size()) parts[j] = in[i + j], first += parts[j]->packs().columns;
+        bounds.at[j + 1] = first;
+      }
+      steps.each<join_packs>({out[0]->packs().rows, first - bounds.at[0]}, bounds, parts[0], parts[1], parts[2],
+                             parts[3], out[0]);
+    }
+  }
+
+  void backward(Steps& steps) override {
+    Value* dy = steps.gradient(out[0]);
+    Index first = 0;
+    for (Value* input : in) {
+      if (input->needs_gradient && out[0]->is_packed()) {
+        write_gated_gradient<split_packs>(steps, input, first, dy->packs().columns, dy,
+                                          input->rectified ? input : nullptr);
+      } else if (input->needs_gradient) {
+        steps.each<split>(grid_of(input), first, dy, steps.gradient(input));
+      }
+      first += grid_of(input).columns;
+    }
+  }
+};
+
+inline const Register<Concat> kConcat{
+    "Concat", {.doc = "Joins its inputs along axis 1.", .min_inputs = 2, .max_inputs = LayerType::kAny}};
 
 }  // namespace marvin
 
@@ -3672,6 +4227,12 @@ MARVIN_HOST_DEVICE inline Pack finished(Pack values, Cell cell, const Epilogue& 
   return epilogue.gate ? gated_by(load_pack(operands.gate, cell.index), values) : values;
 }
 
+// What the pack at `cell` of the result becomes, given the sum of its products.
+MARVIN_HOST_DEVICE inline Pack completed(const Problem& p, const Operands& operands, Cell cell, Pack sum) {
+  if (p.epilogue.accumulate) sum += load_pack(operands.result(p.unknown), cell.index);
+  return finished(sum, cell, p.epilogue, operands);
+}
+
 // One way to compute one problem on the GPU.
 struct Plan {
   std::string recipe;  // What its engine needs to build it again.
@@ -3744,12 +4305,6 @@ inline Grid packs_of(const Problem& p) {
   return {p.result_rows(), p.result_columns() / kLanes};
 }
 
-// What the pack at `cell` should become, given the sum of its products.
-MARVIN_HOST_DEVICE inline Pack expected(const Problem& p, const Operands& operands, Cell cell, Pack sum) {
-  if (p.epilogue.accumulate) sum += load_pack(operands.result(p.unknown), cell.index);
-  return finished(sum, cell, p.epilogue, operands);
-}
-
 struct WholeKernel {
   Problem problem;
   Operands operands;
@@ -3759,7 +4314,7 @@ struct WholeKernel {
     const Cell cell{team.row / columns, team.row % columns, team.row};
     Pack sum = partial_sum(problem, operands, cell, team.member, team.size);
     MARVIN_EACH_LANE(lane) sum[lane] = team.sum(sum[lane]);
-    if (team.member == 0) store_pack(operands.result(problem.unknown), cell, expected(problem, operands, cell, sum));
+    if (team.member == 0) store_pack(operands.result(problem.unknown), cell, completed(problem, operands, cell, sum));
   }
 };
 
@@ -3848,8 +4403,7 @@ class Convolver {
     parallel_for(packs.count(), kCellsPerThreadTask, [&](Index begin, Index end) {
       for (Index i = begin; i < end; ++i) {
         const Cell cell{i / packs.columns, i % packs.columns, i};
-        store_pack(operands_.result(p_.unknown), i,
-                   reference::expected(p_, operands_, cell, load_pack(result_.data(), i)));
+        store_pack(operands_.result(p_.unknown), i, completed(p_, operands_, cell, load_pack(result_.data(), i)));
       }
     });
   }
@@ -4222,8 +4776,7 @@ class Descriptor {
     std::vector<T> values(at_most);
     Index count = 0;
     check(cudnnBackendGetAttribute(raw(), name, type_of<T>(), at_most, &count, values.data()));
-    values.resize(lesser(count, at_most));
-    return values;
+    return {values.begin(), values.begin() + std::clamp<Index>(count, 0, at_most)};
   }
 
   std::string get_text(Name name) const {
@@ -4523,6 +5076,621 @@ inline constexpr Engine kEngine{"cudnn", propose, restore};
 
 }  // namespace marvin::cudnn
 
+// ==== convolution/hopper.hpp =========================================================================================
+// Hopper's warpgroup matrix instructions, which read both factors straight from shared memory.
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && (DATATYPE == 0 || DATATYPE == 3)
+#define MARVIN_HAS_WARPGROUPS 1
+#else
+#define MARVIN_HAS_WARPGROUPS 0
+#endif
+
+namespace marvin::hopper {
+
+inline constexpr int kGroupThreads = 128;
+
+// An operand's descriptor, to which its address is added. Shared memory holds it in rows of `width` packs, in groups
+// of eight rows. All distances count packs.
+MARVIN_HOST_DEVICE constexpr std::uint64_t descriptor(int width, unsigned leading, unsigned stride) {
+  const std::uint64_t swizzle = width == 8 ? 1 : width == 4 ? 2 : width == 2 ? 3 : 0;
+  return leading << 16 | std::uint64_t{stride} << 32 | swizzle << 62;
+}
+
+// The sum runs along the packs: two of them, which are neighbours unless a row has only one.
+MARVIN_HOST_DEVICE constexpr std::uint64_t along_packs(int width, unsigned to_second_pack, unsigned to_next_group) {
+  return descriptor(width, to_second_pack, to_next_group);
+}
+
+// The sum runs down two groups of rows, and further rows of packs lie side by side with the first.
+MARVIN_HOST_DEVICE constexpr std::uint64_t across_packs(int width, unsigned to_next_beside, unsigned to_second_group) {
+  return width == 1 ? descriptor(width, to_second_group, to_next_beside)
+                    : descriptor(width, to_next_beside, to_second_group);
+}
+
+#ifdef __CUDACC__
+
+// Lets a kernel have all of a multiprocessor's shared memory, and returns that in packs. Where the instructions are
+// missing a kernel is empty, which its launch bounds tell.
+template <class Kernel>
+Index prepare(const Device& device, Kernel kernel) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  if (attributes.maxThreadsPerBlock < kGroupThreads) fail("this build has no code for sm_90a");
+  const auto bytes = static_cast<int>(device.properties().sharedMemPerBlockOptin - attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "loading a kernel");
+  return bytes / Index{sizeof(uint4)};
+}
+
+#endif
+
+#if MARVIN_HAS_WARPGROUPS
+
+__device__ inline uint4* shared_memory() {
+  extern __shared__ __align__(128) uint4 all_packs[];
+  return all_packs;
+}
+
+// Where the tensor cores look for a pack. The packs of a row are permuted, so that eight rows never share a bank.
+__device__ inline unsigned swizzled(unsigned address, int width) { return address ^ (address / 8 & (width - 1)); }
+
+__device__ inline unsigned pack_address(const void* shared) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(shared)) / 16;
+}
+
+// Starts copying a pack, or zeros, to shared memory.
+__device__ inline void fetch(unsigned target, const void* source, bool real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target * 16), "l"(source), "r"(real ? 16 : 0)
+               : "memory");
+}
+
+// Ends this thread's copies and stores, and shows them to the tensor cores. A barrier must follow.
+__device__ inline void publish() { asm volatile("cp.async.wait_all;\nfence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ inline void end_batch_of_fetches() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kLatestBatches>
+__device__ void publish_all_but() {
+  asm volatile("cp.async.wait_group %0;\nfence.proxy.async.shared::cta;" ::"n"(kLatestBatches) : "memory");
+}
+
+__device__ inline void commit() {
+  asm volatile("wgmma.fence.sync.aligned;\nwgmma.commit_group.sync.aligned;" ::: "memory");
+}
+__device__ inline void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+__device__ inline void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
+
+// A 64 by kColumns block of sums, spread over a warpgroup. Of every 8 columns a thread has 2, in rows lane / 4 and
+// 8 more of its warp's 16.
+template <int kColumns>
+struct Sums {
+  float at[kColumns / 2];
+
+  // Keeps the compiler from moving uses of the registers across the asynchronous products.
+  __device__ void pin() {
+    MARVIN_UNROLL
+    for (float& sum : at) asm volatile("" : "+f"(sum)::"memory");
+  }
+
+#if DATATYPE == 0
+#define MARVIN_TYPES ".f32.f16.f16 "
+#else
+#define MARVIN_TYPES ".f32.bf16.bf16 "
+#endif
+#define MARVIN_FOUR(i) "+f"(at[i]), "+f"(at[(i) + 1]), "+f"(at[(i) + 2]), "+f"(at[(i) + 3])
+#define MARVIN_SIXTEEN(i) MARVIN_FOUR(i), MARVIN_FOUR((i) + 4), MARVIN_FOUR((i) + 8), MARVIN_FOUR((i) + 12)
+
+  // A product over 16 terms, of operands that are both along_packs() or, if kAcross, both across_packs().
+  template <int kAcross = 0>
+  __device__ void add(std::uint64_t a, std::uint64_t b, bool to_earlier) {
+    if constexpr (kColumns == 32) {
+      asm volatile(
+          "{.reg .pred p; setp.ne.b32 p, %19, 0; wgmma.fence.sync.aligned;\n"
+          "wgmma.mma_async.sync.aligned.m64n32k16" MARVIN_TYPES
+          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17, p, 1, 1, %18, %18;}"
+          : MARVIN_SIXTEEN(0)
+          : "l"(a), "l"(b), "n"(kAcross), "r"(+to_earlier));
+    } else {
+      asm volatile(
+          "{.reg .pred p; setp.ne.b32 p, %35, 0; wgmma.fence.sync.aligned;\n"
+          "wgmma.mma_async.sync.aligned.m64n64k16" MARVIN_TYPES
+          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,"
+          "%26,%27,%28,%29,%30,%31}, %32, %33, p, 1, 1, %34, %34;}"
+          : MARVIN_SIXTEEN(0), MARVIN_SIXTEEN(16)
+          : "l"(a), "l"(b), "n"(kAcross), "r"(+to_earlier));
+    }
+  }
+
+#undef MARVIN_TYPES
+#undef MARVIN_FOUR
+#undef MARVIN_SIXTEEN
+};
+
+#endif
+
+}  // namespace marvin::hopper
+
+// ==== convolution/patch.hpp ==========================================================================================
+// The part of a tensor that a tile of 8 by 8 positions reads, laid out in shared memory for the tensor cores.
+// It is fetched once, and each tap of a filter is then only another starting address.
+
+namespace marvin::direct {
+
+inline constexpr int kSide = 8;
+
+inline bool is_available(const Device& device) { return kMixedPrecision && device.properties().major == 9; }
+
+inline bool suits(const Device& device, const Geometry& g) {
+  return is_available(device) && g.groups == 1 && g.window.has_unit_stride() && !g.window.is_dilated() &&
+         g.window.output.positions > 1 && g.window.taps.positions * greater(g.in_channels, g.out_channels) <= 1 << 14 &&
+         greater(g.in_rows() * g.in_channels, g.out_rows() * g.out_channels) <= INT32_MAX;
+}
+
+struct Tiling {
+  Extent covered;
+  Extent tiles;
+  Index count = 0;
+
+  Tiling() = default;
+  Tiling(const Extent& extent, Index items)
+      : covered(extent),
+        tiles({extent.size[0], divide_up(extent.size[1], kSide), divide_up(extent.size[2], kSide)}),
+        count(items * tiles.positions) {}
+
+  MARVIN_HOST_DEVICE Point corner(Index tile) const {
+    const Point point = tiles.point(tile);
+    return {point.item, {point.at[0], point.at[1] * kSide, point.at[2] * kSide}};
+  }
+};
+
+// Planes of cells, each cell with `width` of its packs. Addresses and sizes count packs.
+struct Patch {
+  Extent source;
+  int source_packs = 0;
+  Extent cells;
+  int lead[kAxes] = {};  // How far before its tile it starts.
+  AxisDivisor packs;
+  AxisDivisor width;
+  int plane = 0;
+  int count = 0;
+
+  Patch() = default;
+  Patch(const Extent& tensor, Index channels, Index fetched_channels, const Extent& taps)
+      : source(tensor),
+        source_packs(static_cast<int>(channels / kLanes)),
+        cells({taps.size[0], taps.size[1] + kSide - 1, taps.size[2] + kSide - 1}),
+        packs(fetched_channels / kLanes),
+        width(std::gcd<int>(packs, 8)),
+        plane(static_cast<int>(cells.positions | 1) * width),  // Odd, so that planes start in different banks.
+        count(static_cast<int>(cells.positions * packs)) {}
+
+  int planes() const { return packs / width; }
+  MARVIN_HOST_DEVICE int size() const { return static_cast<int>(round_up(Index{plane} * (packs / width), 8)); }
+  MARVIN_HOST_DEVICE int line() const { return cells.size[2] * width; }
+  unsigned start(Index plane_index, const Point& tap) const {
+    return static_cast<unsigned>(plane_index * plane + cells.row(tap) * width);
+  }
+
+#if MARVIN_HAS_WARPGROUPS
+  // Zeros stand for what lies outside the tensor.
+  __device__ void fetch(const StorageT* tensor, const Point& tile, int first_pack, unsigned buffer, int thread,
+                        int threads) const {
+    const uint4* item = reinterpret_cast<const uint4*>(tensor) + tile.item * source.positions * source_packs;
+    for (int i = thread; i < count; i += threads) {
+      const auto [cell, pack] = packs.divide(i);
+      const auto [row, dx] = cells.size[2].divide(cell);
+      const auto [dz, dy] = cells.size[1].divide(row);
+      const auto [plane_index, in_cell] = width.divide(pack);
+      const int z = tile.at[0] - lead[0] + dz;
+      const int y = tile.at[1] - lead[1] + dy;
+      const int x = tile.at[2] - lead[2] + dx;
+      const bool real =
+          source.holds(0, z) & source.holds(1, y) & source.holds(2, x) & (first_pack + pack < source_packs);
+      const int offset = real ? ((z * source.size[1] + y) * source.size[2] + x) * source_packs + first_pack + pack : 0;
+      hopper::fetch(hopper::swizzled(buffer + plane_index * plane + cell * width + in_cell, width), item + offset,
+                    real);
+    }
+  }
+#endif
+};
+
+}  // namespace marvin::direct
+
+// ==== convolution/direct.hpp =========================================================================================
+// Our own convolution for Hopper, for layers with few channels, where cuDNN reads the input again for every tap.
+// The filters stay in shared memory, and each warpgroup works through tiles of its own.
+
+namespace marvin::direct {
+
+inline constexpr int kMostGroups = 6;
+
+struct Launch {
+  static constexpr int kMostSteps = 224;
+
+  Problem problem;
+  Tiling tiling;
+  Patch patch;
+  AxisDivisor taps;
+  int buffers;  // For each warpgroup: 1, or 2 if there is room.
+  int steps;    // Each sums over two packs. They are ordered by plane, then tap, then place in the cell.
+  unsigned patch_operands[kMostSteps];
+  Operands operands;
+};
+
+#if MARVIN_HAS_WARPGROUPS
+
+// The column of the product that makes a channel. In this order each thread ends up with whole packs.
+__device__ inline int column_of(int channel) {
+  return (channel & ~31) + channel % 8 / 2 * 8 + channel / 8 % 4 * 2 + channel % 2;
+}
+
+// A row of columns for each pack of the sum, with zeros beyond the last pack and the last channel.
+template <int kColumns>
+__device__ void fetch_filters(const Launch& launch, uint4* filters) {
+  const Problem& p = launch.problem;
+  const int first = static_cast<int>(blockIdx.y) * kColumns;
+  const int size = static_cast<int>(p.in_channels) * launch.taps;
+  for (int i = threadIdx.x; i < launch.steps * 2 * kColumns; i += blockDim.x) {
+    const auto [unit, in_cell] = launch.patch.width.divide(i / kColumns);
+    const auto [plane, tap] = launch.taps.divide(unit);
+    const int pack = plane * launch.patch.width + in_cell;
+    if (p.unknown == Unknown::Output) {
+      const int filter = first + i % kColumns;
+      const bool real = pack < launch.patch.packs && filter < p.out_channels;
+      hopper::fetch(hopper::pack_address(filters) + i / kColumns * kColumns + column_of(i % kColumns),
+                    launch.operands.w + (real ? filter * size + tap * p.in_channels + pack * kLanes : 0), real);
+      continue;
+    }
+    // Here a stored pack runs across eight columns, so it is dealt out number by number.
+    const int term = i % kLanes;
+    const int channel = i % kColumns - term;
+    const bool real = pack < launch.patch.packs && first + channel < p.in_channels;
+    const StorageT* stored =
+        launch.operands.w + (pack * kLanes + term) * size + (launch.taps - 1 - tap) * p.in_channels + first + channel;
+    const uint4 words = real ? *reinterpret_cast<const uint4*>(stored) : uint4{};
+    StorageT numbers[kLanes];
+    memcpy(static_cast<void*>(numbers), &words, sizeof words);
+    MARVIN_EACH_LANE(lane)
+    reinterpret_cast<StorageT*>(filters + i / kColumns * kColumns + column_of(channel + lane))[term] = numbers[lane];
+  }
+}
+
+template <int kColumns>
+__device__ void store_tile(const Launch& launch, const Point& tile, const hopper::Sums<kColumns>& sums, int thread) {
+  const Problem& p = launch.problem;
+  const Index packs = p.result_columns() / kLanes;
+  MARVIN_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const Point point{tile.item, {tile.at[0], tile.at[1] + thread / 32 * 2 + half, tile.at[2] + thread % 32 / 4}};
+    if (!launch.tiling.covered.holds(1, point.at[1]) || !launch.tiling.covered.holds(2, point.at[2])) continue;
+    const Index row = launch.tiling.covered.row(point);
+    MARVIN_UNROLL
+    for (int block = 0; block < kColumns / 32; ++block) {
+      const Index column = (blockIdx.y * kColumns + block * 32) / kLanes + thread % 4;
+      if (column >= packs) continue;
+      Pack values;
+      MARVIN_EACH_LANE(lane) values[lane] = sums.at[block * 16 + lane / 2 * 4 + half * 2 + lane % 2];
+      const Cell cell{row, column, row * packs + column};
+      store_pack(launch.operands.result(p.unknown), cell, completed(p, launch.operands, cell, values));
+    }
+  }
+}
+
+#endif
+
+#ifdef __CUDACC__
+
+template <int kColumns>
+__global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kMostGroups* hopper::kGroupThreads : 32)
+    convolve_tiles([[maybe_unused]] const __grid_constant__ Launch launch) {
+#if MARVIN_HAS_WARPGROUPS
+  const Patch& patch = launch.patch;
+  const int group = __shfl_sync(0xffffffffU, threadIdx.x / hopper::kGroupThreads, 0);
+  const int thread = threadIdx.x % hopper::kGroupThreads;
+  const int size = patch.size();
+  const unsigned filters = hopper::pack_address(hopper::shared_memory());
+  const unsigned first_buffer = filters + launch.steps * 2 * kColumns + group * launch.buffers * size;
+  const StorageT* source = launch.problem.unknown == Unknown::Output ? launch.operands.x : launch.operands.y;
+  const Index stride = gridDim.x * (blockDim.x / hopper::kGroupThreads);
+  const auto fetch = [&](Index tile, unsigned buffer) {
+    if (tile < launch.tiling.count)
+      patch.fetch(source, launch.tiling.corner(tile), 0, buffer, thread, hopper::kGroupThreads);
+  };
+  const std::uint64_t patch_layout = hopper::along_packs(patch.width, 0, patch.line());
+  Index tile = group * gridDim.x + blockIdx.x;
+  await_inputs();
+
+  for (int i = 0; i < launch.buffers; ++i) fetch(tile + i * stride, first_buffer + i * size);
+  fetch_filters<kColumns>(launch, hopper::shared_memory());
+  hopper::publish();
+  __syncthreads();
+  hopper::Sums<kColumns> sums{};
+  for (int turn = 0; tile < launch.tiling.count; tile += stride, ++turn) {
+    const unsigned buffer = first_buffer + (turn & (launch.buffers - 1)) * size;
+    int step = 0;
+    do {
+      sums.add(patch_layout | (buffer + launch.patch_operands[step]),
+               hopper::along_packs(1, kColumns, kSide) | (filters + step * 2 * kColumns), step > 0);
+    } while (++step < launch.steps);
+    hopper::commit();
+    hopper::await_products();
+    sums.pin();
+    if (launch.buffers == 2) hopper::publish();
+    hopper::sync_group(group);
+    fetch(tile + launch.buffers * stride, buffer);
+    store_tile(launch, launch.tiling.corner(tile), sums, thread);
+    if (launch.buffers == 2) continue;
+    hopper::publish();
+    hopper::sync_group(group);
+  }
+#endif
+}
+
+#endif
+
+// The gradient of the input is the same sum, with the roles swapped and the filters mirrored.
+inline Patch patch_of(const Problem& problem) {
+  const Window& window = problem.window;
+  const bool mirrored = problem.unknown == Unknown::Input;
+  const Index channels = mirrored ? problem.out_channels : problem.in_channels;
+  Patch patch(mirrored ? window.output : window.input, channels, channels, window.taps);
+  for (int axis = 0; axis < kAxes; ++axis)
+    patch.lead[axis] = mirrored ? window.taps.size[axis] - 1 - window.padding[axis] : window.padding[axis];
+  return patch;
+}
+
+// The recipe is the number of channels that a block makes, and the buffers that a warpgroup has.
+inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] const Problem& problem,
+                    Constraints /*constraints*/, [[maybe_unused]] const std::string& recipe) {
+#ifdef __CUDACC__
+  const Patch patch = patch_of(problem);
+  const Extent& taps = problem.window.taps;
+  const Index depth = patch.packs * taps.positions;
+  const Index columns = recipe.starts_with("32") ? 32 : 64;
+  const int buffers = recipe.ends_with("x2") ? 2 : 1;
+  const auto kernel = columns == 32 ? convolve_tiles<32> : convolve_tiles<64>;
+  const Index filter_packs = round_up(depth, 2) * columns;
+  const Index groups =
+      lesser<Index>(kMostGroups, (hopper::prepare(device, kernel) - filter_packs) / buffers / patch.size());
+  if (depth > Index{2} * Launch::kMostSteps || groups < 1) fail("the filters do not fit in shared memory");
+
+  const Tiling tiling(problem.unknown == Unknown::Input ? problem.window.input : problem.window.output, problem.items);
+  Launch launch{problem, tiling, patch, Index{taps.positions}, buffers, static_cast<int>(divide_up(depth, 2)), {}, {}};
+  const auto start = [&](Index k) {
+    const Index unit = k / patch.width;
+    return patch.start(unit / taps.positions, taps.point(unit % taps.positions)) +
+           static_cast<unsigned>(k % patch.width);
+  };
+  for (Index k = 0; k < depth; k += 2) {
+    launch.patch_operands[k / 2] =
+        start(k) | static_cast<unsigned>(hopper::along_packs(1, start(lesser(k + 1, depth - 1)) - start(k), 0));
+  }
+  const Index slices = divide_up(problem.result_columns(), columns);
+  const Index blocks = std::clamp<Index>(device.properties().multiProcessorCount / slices, 1, tiling.count);
+  const Index bytes = (filter_packs + groups * buffers * patch.size()) * Index{sizeof(uint4)};
+  const auto run = [=](const Queue& queue, const Operands& operands, char* /*workspace*/) {
+    Launch bound = launch;
+    bound.operands = operands;
+    kernel<<<dim3(blocks, slices), groups * hopper::kGroupThreads, bytes, queue.stream>>>(bound);
+    check_launch();
+  };
+  return {recipe, 0, run, true};
+#else
+  fail("this build has no GPU code");
+#endif
+}
+
+inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
+  std::vector<Engine::Draft> drafts;
+  if (!suits(device, problem) || problem.unknown == Unknown::Filter) return drafts;
+  for (const char* recipe : {"32x1", "64x1", "32x2", "64x2"})
+    drafts.emplace_back([=, &device] { return restore(device, problem, constraints, recipe); });
+  return drafts;
+}
+
+inline constexpr Engine kEngine{"direct", propose, restore};
+
+}  // namespace marvin::direct
+
+// ==== convolution/direct_filter.hpp ==================================================================================
+// The filter gradient of a layer with few channels, on Hopper. Each block keeps a part of the gradient in registers
+// while it goes through its tiles, and a second kernel adds up the blocks.
+
+namespace marvin::direct_filter {
+
+using direct::kSide;
+
+inline constexpr int kGroups = 4;
+inline constexpr int kThreads = kGroups * hopper::kGroupThreads;
+inline constexpr int kStages = 4;
+inline constexpr int kSlotRows = 64;
+
+// The 64 rows of one product: evenly spaced units, each the channels of one plane under one tap.
+struct Slot {
+  unsigned operand;
+  short first_unit;
+  short units;
+};
+
+struct Slots {
+  static constexpr int kMost = 64;
+
+  int count = 0;
+  Slot at[kMost];
+};
+
+struct Launch {
+  direct::Tiling tiling;
+  direct::Patch x;
+  direct::Patch y;
+  Slots slots;
+  Operands operands;
+  float* partials;  // [block][slot][row][column]
+};
+
+#ifdef __CUDACC__
+
+template <int kColumns, int kSlotsPerGroup>
+__global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kThreads : 32)
+    correlate_tiles([[maybe_unused]] const __grid_constant__ Launch launch) {
+#if MARVIN_HAS_WARPGROUPS
+  const int group = __shfl_sync(0xffffffffU, threadIdx.x / hopper::kGroupThreads, 0);
+  const int first_slot = (blockIdx.y * kGroups + group) * kSlotsPerGroup;
+  const int x_size = launch.x.size();
+  const int stage_size = x_size + launch.y.size();
+  const auto stage = [&](int turn) {
+    return hopper::pack_address(hopper::shared_memory()) + turn % kStages * stage_size;
+  };
+  const auto fetch = [&](int turn) {
+    if (const Index tile = blockIdx.x + Index{turn} * gridDim.x; tile < launch.tiling.count) {
+      const Point corner = launch.tiling.corner(tile);
+      launch.x.fetch(launch.operands.x, corner, 0, stage(turn), threadIdx.x, kThreads);
+      launch.y.fetch(launch.operands.y, corner, blockIdx.z * kColumns / kLanes, stage(turn) + x_size, threadIdx.x,
+                     kThreads);
+    }
+    hopper::end_batch_of_fetches();
+  };
+  hopper::Sums<kColumns> sums[kSlotsPerGroup] = {};
+  await_inputs();
+
+  for (int turn = 0; turn < kStages - 1; ++turn) fetch(turn);
+  for (int turn = 0; blockIdx.x + Index{turn} * gridDim.x < launch.tiling.count; ++turn) {
+    hopper::publish_all_but<kStages - 2>();
+    __syncthreads();
+    if (first_slot >= launch.slots.count) {
+      fetch(turn + kStages - 1);
+      continue;
+    }
+    for (auto& slot : sums) slot.pin();
+    MARVIN_UNROLL
+    for (int line = 0; line < kSide; line += 2) {
+      const std::uint64_t y =
+          hopper::across_packs(kColumns / kLanes, 0, launch.y.line()) + stage(turn) + x_size + line * launch.y.line();
+      MARVIN_UNROLL
+      for (int i = 0; i < kSlotsPerGroup; ++i) {
+        const unsigned slot = launch.slots.at[first_slot + i].operand;
+        sums[i].template add<1>(hopper::across_packs(launch.x.width, slot >> 16, launch.x.line()) + stage(turn) +
+                                    (slot & 0xffff) + line * launch.x.line(),
+                                y, true);
+      }
+    }
+    hopper::commit();
+    fetch(turn + kStages - 1);
+    hopper::await_products();
+    for (auto& slot : sums) slot.pin();
+  }
+
+  const int thread = threadIdx.x % hopper::kGroupThreads;
+  const int columns = gridDim.z * kColumns;
+  MARVIN_UNROLL
+  for (int i = 0; i < kSlotsPerGroup; ++i) {
+    if (first_slot + i >= launch.slots.count) continue;
+    const Index first_row =
+        (Index{blockIdx.x} * launch.slots.count + first_slot + i) * kSlotRows + thread / 32 * 16 + thread % 32 / 4;
+    MARVIN_UNROLL
+    for (int pair = 0; pair < kColumns / 4; ++pair) {
+      float* target = launch.partials + (first_row + pair % 2 * 8) * columns + blockIdx.z * kColumns + pair / 2 * 8 +
+                      thread % 4 * 2;
+      *reinterpret_cast<float2*>(target) = {sums[i].at[2 * pair], sums[i].at[2 * pair + 1]};
+    }
+  }
+#endif
+}
+
+struct AddBlocksKernel {
+  Problem problem;
+  Slots slots;
+  int unit_channels;
+  int blocks;
+  Index block_size;
+  const float* partials;
+  Out w;
+
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
+    const Slot slot = slots.at[cell.row / kSlotRows];
+    const auto row = static_cast<int>(cell.row % kSlotRows);
+    if (row / unit_channels >= slot.units || cell.column >= problem.out_channels) return;
+    float sums[kLanes] = {};
+    for (int block = 0; block < blocks; block += kLanes) {
+      MARVIN_EACH_LANE(i) sums[i] += block + i < blocks ? partials[(block + i) * block_size + cell.index] : 0;
+    }
+    for (int i = 1; i < kLanes; ++i) sums[0] += sums[i];
+    const auto [plane, tap] = problem.window.taps.positions.divide(slot.first_unit + row / unit_channels);
+    w.put(cell.column * problem.filter_size() + tap * problem.in_channels + plane * unit_channels + row % unit_channels,
+          sums[0]);
+  }
+};
+
+inline Slots slots_for(const direct::Patch& x, const Extent& taps) {
+  const auto start = [&](Index unit) { return x.start(unit / taps.positions, taps.point(unit % taps.positions)); };
+  const Index units = x.planes() * taps.positions;
+  Slots slots{};
+  for (Index unit = 0, taken = 0; unit < units; unit += taken) {
+    const unsigned spacing = unit + 1 < units ? start(unit + 1) - start(unit) : 0;
+    for (taken = 1; taken < kSlotRows / kLanes / x.width && unit + taken < units;) {
+      if (start(unit + taken) - start(unit + taken - 1) != spacing) break;
+      ++taken;
+    }
+    // Rows beyond the units are computed too and thrown away. They must not stray far from the patch.
+    if (taken * x.width < kSlotRows / kLanes && spacing > 2U * x.line()) taken = 1;
+    if (slots.count + kGroups >= Slots::kMost) fail("the filters do not fit in registers");
+    slots.at[slots.count++] = {start(unit) | (taken > 1 ? spacing : 0) << 16, static_cast<short>(unit),
+                               static_cast<short>(taken)};
+  }
+  return slots;
+}
+
+#endif
+
+// The recipe is the filters that a block takes, and the slots that a warpgroup does.
+inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] const Problem& problem,
+                    Constraints /*constraints*/, [[maybe_unused]] const std::string& recipe) {
+#ifdef __CUDACC__
+  const Index columns = recipe.starts_with("32") ? 32 : 64;
+  const Index per_group = recipe.ends_with("x1") ? 1 : columns == 32 ? 4 : 3;
+  const auto kernel = per_group == 4   ? correlate_tiles<32, 4>
+                      : per_group == 3 ? correlate_tiles<64, 3>
+                      : columns == 32  ? correlate_tiles<32, 1>
+                                       : correlate_tiles<64, 1>;
+  const Window& window = problem.window;
+  direct::Patch x(window.input, problem.in_channels, problem.in_channels, window.taps);
+  std::copy_n(window.padding, kAxes, x.lead);
+  const direct::Patch y(window.output, problem.out_channels, columns, Extent());
+  const Index packs = kStages * (x.size() + y.size()) + 2 * kLanes * x.line();
+  if (packs > hopper::prepare(device, kernel)) fail("the patches do not fit in shared memory");
+  const Launch launch{{window.output, problem.items}, x, y, slots_for(x, window.taps), {}, nullptr};
+
+  dim3 blocks(1, divide_up(launch.slots.count, kGroups * per_group), divide_up(problem.out_channels, columns));
+  blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / (blocks.y * blocks.z), 1, launch.tiling.count);
+  const Grid sums{Index{launch.slots.count} * kSlotRows, blocks.z * columns};
+  const auto run = [=](const Queue& queue, const Operands& operands, char* workspace) {
+    Launch bound = launch;
+    bound.operands = operands;
+    bound.partials = reinterpret_cast<float*>(workspace);
+    kernel<<<blocks, kThreads, packs * sizeof(uint4), queue.stream>>>(bound);
+    check_launch();
+    launch_each(queue, sums,
+                AddBlocksKernel{problem, launch.slots, x.width * kLanes, static_cast<int>(blocks.x), sums.count(),
+                                bound.partials, Out{operands.w, {}, false, problem.epilogue.accumulate}});
+  };
+  return {recipe, blocks.x * sums.count() * Index{sizeof(float)}, run};
+#else
+  fail("this build has no GPU code");
+#endif
+}
+
+inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
+  std::vector<Engine::Draft> drafts;
+  if (!direct::suits(device, problem) || problem.unknown != Unknown::Filter) return drafts;
+  for (const char* recipe : {"32x4", "64x3", "32x1", "64x1"})
+    drafts.emplace_back([=, &device] { return restore(device, problem, constraints, recipe); });
+  return drafts;
+}
+
+inline constexpr Engine kEngine{"direct_filter", propose, restore};
+
+}  // namespace marvin::direct_filter
+
 // ==== convolution/plan_cache.hpp =====================================================================================
 // The plans that won, on disk, one small file each. It is only a cache: any trouble with it means timing again.
 
@@ -4728,7 +5896,7 @@ struct Samples {
   }
 
   MARVIN_HOST_DEVICE void operator()(const Summed<Pack>& sum) const {
-    found[sum.column] = reference::expected(problem, operands, cell(sum.column), sum.total);
+    found[sum.column] = completed(problem, operands, cell(sum.column), sum.total);
   }
 };
 
@@ -4894,7 +6062,8 @@ class Tuner {
   }
 
  private:
-  static constexpr std::array<const Engine*, 3> kEngines{&cublas::kEngine, &cudnn::kEngine, &reference::kEngine};
+  static constexpr std::array<const Engine*, 5> kEngines{&cublas::kEngine, &cudnn::kEngine, &direct::kEngine,
+                                                         &direct_filter::kEngine, &reference::kEngine};
 
   struct Candidate : Choice {
     Engine::Draft draft;
@@ -5125,9 +6294,7 @@ inline void choose_plans(Graph& graph, std::vector<Step>& steps) {
 
 namespace marvin {
 
-struct Linear : Layer {
-  enum Input : std::uint8_t { kData, kWeight, kBias, kAddend };
-
+struct Linear : LayerWithEpilogue {
   Index num_output = 0;
   bool bias_term = true;
   ParameterSettings weight_settings;
@@ -5135,7 +6302,6 @@ struct Linear : Layer {
 
   Geometry geometry;
   bool transposed = false;  // The layer's input is the geometry's y.
-  bool rectifies = false;
   double useful_flops = 0;  // Without padding.
 
   void describe(Attributes& attributes) override {
@@ -5145,7 +6311,6 @@ struct Linear : Layer {
     bias_settings.describe(attributes, "bias");
   }
 
-  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
   double flops() const override { return useful_flops; }
 
   // Filters come in whole packs, as the channels that they make do.
@@ -5169,7 +6334,7 @@ struct Linear : Layer {
 
   void forward(Steps& steps) override {
     OperandValues values = operands(in[kData], in[kWeight], out[0]);
-    values.bias = in[kBias];
+    values.bias = out[0]->bias = in[kBias];
     values.addend = in[kAddend];
     convolve(steps, transposed ? Unknown::Input : Unknown::Output, geometry, values, rectifies);
   }
@@ -5182,19 +6347,20 @@ struct Linear : Layer {
     return values;
   }
 
-  static MARVIN_HOST_DEVICE void store_total(const Summed<Pack>& sum, PackOut total) {
-    total.put(sum.column, sum.total);
-  }
+  static MARVIN_HOST_DEVICE Pack read(Cell cell, PackIn dy) { return dy[cell]; }
 
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
     Value* gate = rectifies && !dy->gated ? out[0] : nullptr;
     Value* gated = gate ? dy : nullptr;
     Value* addend = steps.gradient(in[kAddend]);
-    if (Value* bias = steps.gradient(in[kBias]); bias && !bias->begun) {
+    Value* bias = steps.gradient(in[kBias]);
+    const bool sums_bias = bias && !bias->begun;
+    if (gate && sums_bias) {
       steps.sums(dy->packs(), steps.bind<prepare>(dy, gate, gated, addend), steps.bind<store_total>(bias));
-    } else if (gate || addend) {
-      steps.each<prepare>(dy->packs(), dy, gate, gated, addend);
+    } else {
+      if (gate || addend) steps.each<prepare>(dy->packs(), dy, gate, gated, addend);
+      if (sums_bias) steps.sums<4>(dy->packs(), steps.bind<read>(dy), steps.bind<store_total>(bias));
     }
 
     if (Value* dx = steps.gradient(in[kData])) {
@@ -5266,20 +6432,21 @@ struct Convolution : Linear {
     Format format = filters(shape);
     if (group > 1) format.pitch = shape.channels();
     declare(graph, format, shape, Shape{1, num_output}.extended_to(shape.rank()));
-    if (x_channels % kLanes == 0 && y_channels % kLanes == 0) {
-      geometry.groups = group;
-    } else if (group > 1) {
-      in[kWeight] = graph.derive(*this, {in[kWeight]}, block_diagonal(shape));
-    }
+    geometry.groups = group;
+    // Padding lanes would fall into the last group.
+    if (group > 1 && (x_channels % kLanes != 0 || y_channels % kLanes != 0)) run_as_one_group(graph);
   }
 
-  // Padding lanes would fall into the last group, so such groups run as one, with zeros between them.
-  Rearrange block_diagonal(const Shape& grouped) const {
+  // The filters are laid along a diagonal, with zeros between the groups.
+  void run_as_one_group(Graph& graph) {
+    const Shape grouped = in[kWeight]->shape;
     const Format whole = filters(grouped.with(1, grouped.channels() * group));
-    return {whole, [strides = whole.strides(), outputs = grouped.items() / group, inputs = grouped.channels()](
-                       Index filter, Index channel, Index tap) {
-              return strides(filter, filter / outputs * inputs + channel, tap);
-            }};
+    const auto place = [strides = whole.strides(), outputs = grouped.items() / group, inputs = grouped.channels()](
+                           Index filter, Index channel, Index tap) {
+      return strides(filter, filter / outputs * inputs + channel, tap);
+    };
+    in[kWeight] = graph.derive(*this, {in[kWeight]}, Rearrange(whole, place));
+    geometry.groups = 1;
   }
 };
 
@@ -5294,6 +6461,227 @@ inline const Register<Convolution> kConvolution{
 inline const Register<Deconvolution> kDeconvolution{
     "Deconvolution",
     {.doc = "The transpose of Convolution. The output size is (input - 1) * stride + window - 2 * padding."}};
+
+}  // namespace marvin
+
+// ==== steps/strided.hpp ==============================================================================================
+// Copying a block of a tensor, its axes in any order, into a tensor of its own. Either may have any layout.
+
+namespace marvin {
+
+// How far apart neighbours along each axis are in memory.
+inline Shape axis_strides(const Format& format) {
+  const Strides strides = format.strides();
+  Shape result{strides.item, strides.channel};
+  for (int axis = 2; axis < format.shape.rank(); ++axis) {
+    result.push_back(strides.position * format.shape.from(axis + 1).count());
+  }
+  return result;
+}
+
+// The cells of its grid are the numbers of the part, in the order of memory. It finds each one in the whole.
+struct StridedCopy {
+  static constexpr Index kPadding = -1;
+
+  Grid grid{};
+  Index origin = 0;
+  Index item_stride = 0;
+
+  // The other axes that rows run over, innermost first.
+  int axes = 0;
+  Divisor size[kMaxRank];
+  Index stride[kMaxRank] = {};
+
+  // The channels of a packed part are the columns.
+  Index channels = 1;
+  Index channel_stride = 0;
+
+  StridedCopy() = default;
+
+  // The part begins at `start`, and its axis i is axis order[i] of the whole. They default to zeros and 0, 1, 2...
+  StridedCopy(const Format& whole, const Format& part, const Shape& start = {}, const Shape& order = {}) {
+    const Shape strides = axis_strides(whole);
+    origin = std::inner_product(start.begin(), start.end(), strides.begin(), Index{0});
+    const auto stride_of = [&](int axis) { return strides[order.empty() ? axis : order[axis]]; };
+    item_stride = stride_of(0);
+    for (int axis = part.shape.rank() - 1; axis > (part.is_packed() ? 1 : 0); --axis, ++axes) {
+      size[axes] = part.shape[axis];
+      stride[axes] = stride_of(axis);
+    }
+    if (part.is_packed()) channels = part.shape.channels(), channel_stride = stride_of(1);
+    const Index columns = part.is_packed() ? part.pitch : 1;
+    grid = {part.stored_count() / columns, columns};
+  }
+
+  // `shifts`, where given, moves the block of each item by its own offset.
+  MARVIN_HOST_DEVICE Index in_whole(Cell cell, const Index* shifts) const {
+    if (cell.column >= channels) return kPadding;
+    Index offset = origin + cell.column * channel_stride;
+    Index rest = cell.row;
+    for (int axis = 0; axis < axes; ++axis) {
+      const auto [outer, coordinate] = size[axis].divide(rest);
+      offset += coordinate * stride[axis];
+      rest = outer;
+    }
+    return offset + rest * item_stride + (shifts ? shifts[rest] : 0);
+  }
+
+  static MARVIN_HOST_DEVICE void take(Cell cell, const StridedCopy& self, const Index* shifts, In whole, Out part) {
+    const Index at = self.in_whole(cell, shifts);
+    part.put(cell, at == kPadding ? 0 : whole[at]);
+  }
+
+  // No two cells share a place in the whole, so they can scatter.
+  static MARVIN_HOST_DEVICE void give(Cell cell, const StridedCopy& self, const Index* shifts, In part, Out whole) {
+    const Index at = self.in_whole(cell, shifts);
+    if (at != kPadding) whole.put(at, part[cell]);
+  }
+};
+
+// A layer each of whose outputs is such a block of its first input.
+struct StridedLayer : Layer {
+  Value* shifts = nullptr;
+
+  virtual StridedCopy copy(std::size_t output) const = 0;
+
+  Layout wants(std::size_t i) const override { return i == 0 ? Layout::Any : Layout::Dense; }
+
+  // For a block whose axes keep their order. It keeps the input's layout and element type too.
+  void connect_block(Value& block, const Shape& shape, const Shape& start) const {
+    block.set(in[0]->is_packed() ? Format::packed(shape) : Format::dense(shape, in[0]->element));
+    for (std::size_t axis = 0; axis < block.field.size(); ++axis) {
+      block.field[axis].offset += static_cast<double>(start[axis + 2]) * block.field[axis].gap;
+    }
+  }
+
+  void forward(Steps& steps) override {
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      steps.each<StridedCopy::take>(copy(i).grid, copy(i), shifts, in[0], out[i]);
+    }
+  }
+
+  void backward(Steps& steps) override {
+    Value* dx = steps.begun_gradient(in[0]);
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      if (dx && out[i]->gradient) steps.each<StridedCopy::give>(copy(i).grid, copy(i), shifts, out[i]->gradient, dx);
+    }
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/crop.hpp ================================================================================================
+// Crop, which takes the same block of every item, and ROI, which reads where each item's block starts.
+
+namespace marvin {
+
+struct Cropping : StridedLayer {
+  Shape shape;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("shape", shape,
+                   {.doc = "The size of every axis but the batch, channels included. 0 keeps the whole axis.",
+                    .min = 0,
+                    .required = "[0, 4, 4]"});
+  }
+
+  void require_item_axes(const char* key, const Shape& list) const {
+    if (list.rank() == in[0]->shape.rank() - 1) return;
+    fail(quote(key), " is ", list, ", but the input ", in[0]->shape, " has ", in[0]->shape.rank() - 1,
+         " axes besides the batch");
+  }
+
+  Shape block_shape() const {
+    require_item_axes("shape", shape);
+    Shape block = in[0]->shape;
+    for (int axis = 1; axis < block.rank(); ++axis) {
+      if (shape[axis - 1] > block[axis])
+        fail("\"shape\" ", shape, " is larger than an item of the input ", in[0]->shape);
+      if (shape[axis - 1] > 0) block[axis] = shape[axis - 1];
+    }
+    return block;
+  }
+};
+
+struct Crop : Cropping {
+  Shape start;
+  Shape corner{0};  // With the batch axis.
+
+  void describe(Attributes& attributes) override {
+    Cropping::describe(attributes);
+    attributes.add("start", start, {.doc = "The first cell along each of those axes. Centred by default.", .min = 0});
+  }
+
+  void connect(Graph& /*graph*/) override {
+    const Shape block = block_shape();
+    if (!start.empty()) require_item_axes("start", start);
+    for (int axis = 1; axis < block.rank(); ++axis) {
+      const Index room = in[0]->shape[axis] - block[axis];
+      corner.push_back(start.empty() ? room / 2 : start[axis - 1]);
+      if (corner.back() <= room) continue;
+      fail("a block of ", block.from(1), " with \"start\" ", start, " reaches outside the input ", in[0]->shape);
+    }
+    connect_block(*out[0], block, corner);
+  }
+
+  StridedCopy copy(std::size_t /*output*/) const override { return {*in[0], *out[0], corner}; }
+};
+
+struct Roi : Cropping {
+  struct Axis {
+    Index room;
+    Index stride;
+  };
+
+  void connect(Graph& /*graph*/) override {
+    const Shape block = block_shape();
+    const Index needed = block.items() * shape.rank();
+    // A fixed table of starts may have been written for a larger batch.
+    if (in[1]->source ? in[1]->shape.count() != needed : in[1]->shape.count() < needed) {
+      fail("the starts ", quote(in[1]->name), " are ", in[1]->shape, "; the input ", in[0]->shape, " needs ",
+           shape.rank(), " values for each item");
+    }
+    out[0]->field.clear();
+    connect_block(*out[0], block, {});
+  }
+
+  static MARVIN_HOST_DEVICE void locate(Index item, const Axis* axes, int rank, In starts, Index* shifts,
+                                        Fault outside) {
+    Index shift = 0;
+    for (int axis = 0; axis < rank; ++axis) {
+      const double start = starts[item * rank + axis];
+      if (start > -1 && start < static_cast<double>(axes[axis].room + 1)) {
+        shift += static_cast<Index>(start) * axes[axis].stride;
+      } else {
+        outside.report(start);
+      }
+    }
+    shifts[item] = shift;
+  }
+
+  StridedCopy copy(std::size_t /*output*/) const override { return {*in[0], *out[0]}; }
+
+  void forward(Steps& steps) override {
+    const Shape& input = in[0]->shape;
+    const Shape strides = axis_strides(*in[0]);
+    std::vector<Axis> axes;
+    for (int axis = 1; axis < input.rank(); ++axis) axes.push_back({input[axis] - out[0]->shape[axis], strides[axis]});
+    shifts = steps.scratch(Format::array<Index>(input.items()));
+    steps.each<locate>({input.items()}, steps.graph.table(axes), shape.rank(), in[1], shifts,
+                       text("the start {} in ", quote(in[1]->name), " puts a block of ", out[0]->shape.from(1),
+                            " outside an item of ", input.from(1)));
+    Cropping::forward(steps);
+  }
+};
+
+inline const Register<Crop> kCrop{"Crop", {.doc = "Takes the same block of every item."}};
+
+inline const Register<Roi> kRoi{
+    "ROI",
+    {.doc = "Takes features and starts, and crops each item at its own start: a zero-based coordinate for every axis "
+            "but the batch.",
+     .min_inputs = 2,
+     .max_inputs = 2}};
 
 }  // namespace marvin
 
@@ -5364,227 +6752,238 @@ inline const Register<Dropout> kDropout{
 
 }  // namespace marvin
 
-// ==== steps/convert.hpp ==============================================================================================
-// The layers that the planner adds: conversions between layouts, and copies of responses that are kept.
+// ==== layers/elementwise.hpp =========================================================================================
+// ElementWise: arithmetic among tensors. Axes of size 1 are broadcast.
 
 namespace marvin {
 
-// Turns a dense value into a packed one or the reverse. Each direction is the other's gradient.
-struct Convert : Layer {
-  Format target;  // It may have another shape with the same elements.
+struct Operation {
+  enum class Mode : std::uint8_t { Sum, Equal, Multiply, Min, Max, Subtract, Divide };
 
-  explicit Convert(Format format) : target(std::move(format)) {}
+  Mode mode = Mode::Sum;
+  ComputeT factors[2] = {1, 1};
 
-  // A thread takes one pack. Neighbours take neighbouring positions, which suits the dense side.
+  // `a` and `b` have been multiplied by their factors.
+  MARVIN_HOST_DEVICE ComputeT operator()(ComputeT a, ComputeT b) const {
+    switch (mode) {
+      case Mode::Equal: return a == b;
+      case Mode::Multiply: return a * b;
+      case Mode::Min: return b < a || b != b ? b : a;
+      case Mode::Max: return b > a || b != b ? b : a;
+      case Mode::Subtract: return a - b;
+      case Mode::Divide: return a / b;
+      default: return a + b;
+    }
+  }
+
+  // By operand 0 or 1. In a tie the first gets the gradient.
+  MARVIN_HOST_DEVICE ComputeT slope(int operand, ComputeT a, ComputeT b) const {
+    switch (mode) {
+      case Mode::Multiply: return operand == 0 ? b : a;
+      case Mode::Min: return (b < a) == (operand == 1);
+      case Mode::Max: return (b > a) == (operand == 1);
+      case Mode::Subtract: return operand == 0 ? 1 : -1;
+      case Mode::Divide: return operand == 0 ? 1 / b : -a / b / b;
+      default: return 1;
+    }
+  }
+
+  bool is_linear() const { return mode == Mode::Sum || mode == Mode::Subtract; }
+};
+
+// How the elements of a dense result map to those of its two operands.
+struct Broadcast {
+  int rank = 0;
+  Divisor sizes[kMaxRank];
+  Index strides[2][kMaxRank] = {};  // 0 along an axis that is broadcast.
+
+  Broadcast() = default;
+  Broadcast(const Shape& result, const Shape& a, const Shape& b) : rank(result.rank()) {
+    for (int axis = 0; axis < rank; ++axis) {
+      sizes[axis] = result[axis];
+      strides[0][axis] = axis < a.rank() && a[axis] > 1 ? a.from(axis + 1).count() : 0;
+      strides[1][axis] = axis < b.rank() && b[axis] > 1 ? b.from(axis + 1).count() : 0;
+    }
+  }
+
   struct Place {
-    Divisor packs;
-    Index channels;
-    Index positions;
+    Index result = 0;
+    Index operands[2] = {0, 0};
+    Index item = 0;
+  };
 
-    struct Found {
-      Index pack;
-      Index dense;
-      Index lanes;
-    };
+  // The `repeat`-th place that element `own` of an operand reaches. With operand -1, place `own` of the result.
+  MARVIN_HOST_DEVICE Place place(int operand, Index own, Index repeat) const {
+    Place found;
+    Index stride = 1;
+    for (int axis = rank - 1; axis >= 0; stride *= sizes[axis--]) {
+      Index& rest = operand >= 0 && strides[operand][axis] == 0 ? repeat : own;
+      const auto [outer, at] = sizes[axis].divide(rest);
+      rest = outer;
+      found = {found.result + at * stride,
+               {found.operands[0] + at * strides[0][axis], found.operands[1] + at * strides[1][axis]},
+               at};
+    }
+    return found;
+  }
+};
 
-    MARVIN_HOST_DEVICE Found operator()(Cell cell) const {
-      const auto [item, column] = packs.divide(cell.row);
-      return {(item * positions + cell.column) * packs + column,
-              (item * channels + column * kLanes) * positions + cell.column, channels - column * kLanes};
+// Two operands, and optionally a tensor of further factors for each item.
+struct Binary : Layer {
+  struct ItemFactors {
+    Index first[2] = {-1, -1};  // Where each operand's start, if it has any.
+
+    MARVIN_HOST_DEVICE ComputeT of(int operand, const In& all, Index item) const {
+      return first[operand] < 0 ? 1 : all[first[operand] + item];
     }
   };
 
-  static MARVIN_HOST_DEVICE void pack(Cell cell, const Place& place, In dense, PackOut packed) {
-    const auto at = place(cell);
-    Pack values;
-    MARVIN_EACH_LANE(lane) values[lane] = lane < at.lanes ? dense[at.dense + lane * place.positions] : 0;
-    packed.put(at.pack, values);
-  }
+  Operation operation;
+  ItemFactors item_factors;
 
-  static MARVIN_HOST_DEVICE void unpack(Cell cell, const Place& place, PackIn packed, Out dense, bool checks,
-                                        Fault fault) {
-    const auto at = place(cell);
-    const Pack values = packed[at.pack];
-    MARVIN_EACH_LANE(lane) {
-      if (lane >= at.lanes) continue;
-      if (checks && !is_finite(values[lane])) fault.report(values[lane]);
-      dense.put(at.dense + lane * place.positions, values[lane]);
-    }
-  }
-
-  static MARVIN_HOST_DEVICE void copy(Index i, In from, Out to, bool checks, Fault fault) {
-    if (checks && !is_finite(from[i])) fault.report(from[i]);
-    to.put(i, from[i]);
-  }
-
-  // Any pair of layouts but packed to packed.
-  static void move(Steps& steps, Value* from, Value* to, bool checks = false) {
-    const std::string complaint = text("response ", quote(from->name), " holds {}, which is not a finite number");
-    if (!from->is_packed() && !to->is_packed())
-      return steps.each<copy>({from->shape.count()}, from, to, checks, complaint);
-    const Value& packed = from->is_packed() ? *from : *to;
-    const Place place{packed.pitch / kLanes, packed.shape.channels(), packed.shape.positions()};
-    const Grid grid{packed.shape.items() * place.packs, place.positions};
-    if (to->is_packed()) return steps.each<pack>(grid, place, from, to);
-    steps.each<unpack>(grid, place, from, to, checks, complaint);
-  }
+  Binary() = default;
+  Binary(Operation chosen, ItemFactors starts) : operation(chosen), item_factors(starts) {}
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
-  bool narrows_input() const override { return target.is_packed(); }
-  void connect(Graph& /*graph*/) override { out[0]->set(target); }
-  void forward(Steps& steps) override { move(steps, in[0], out[0]); }
-  void backward(Steps& steps) override { move(steps, steps.gradient(out[0]), steps.gradient(in[0])); }
+
+  void connect(Graph& graph) override {
+    in.resize(3);
+    const int rank = greater(in[0]->shape.rank(), in[1]->shape.rank());
+    const Shape a = in[0]->shape.extended_to(rank);
+    const Shape b = in[1]->shape.extended_to(rank);
+    Shape shape(rank);
+    for (int axis = 0; axis < rank; ++axis) {
+      shape[axis] = greater(a[axis], b[axis]);
+      if (a[axis] == b[axis] || lesser(a[axis], b[axis]) == 1) continue;
+      fail(quote(in[0]->name), " is ", in[0]->shape, " and ", quote(in[1]->name), " is ", in[1]->shape,
+           "; each axis must be equal, or 1");
+    }
+    const bool packed =
+        a == b && !in[2] && operation.mode != Operation::Mode::Equal && (in[0]->is_packed() || in[1]->is_packed());
+    for (Value*& input : in) input = graph.in_layout(input, packed ? Layout::Packed : Layout::Dense, *this);
+    out[0]->set(packed ? Format::packed(shape)
+                       : Format::dense(shape, in[0]->element == in[1]->element ? in[0]->element : kStorage));
+    widen_field(out[0]->field, in[1]->field);
+  }
+
+  static MARVIN_HOST_DEVICE void combine_packs(Cell cell, const Operation& operation, Index channels, PackIn a,
+                                               PackIn b, PackOut y) {
+    Pack values = a[cell] * operation.factors[0];
+    const Pack others = b[cell] * operation.factors[1];
+    MARVIN_EACH_LANE(lane) values[lane] = operation(values[lane], others[lane]);
+    y.put(cell, trimmed(values, cell.column, channels));
+  }
+
+  // The operands are absent where the slope does not depend on them, so that they need not be kept.
+  static MARVIN_HOST_DEVICE void pass_packs_back(Cell cell, const Operation& operation, int operand, Index channels,
+                                                 PackIn a, PackIn b, PackIn dy, PackOut dx) {
+    Pack values = dy[cell] * operation.factors[operand];
+    const Pack first = a ? a[cell] : Pack{};
+    const Pack second = b ? b[cell] : Pack{};
+    MARVIN_EACH_LANE(lane) values[lane] *= operation.slope(operand, first[lane], second[lane]);
+    dx.put(cell, trimmed(values, cell.column, channels));
+  }
+
+  static MARVIN_HOST_DEVICE void combine(Index i, const Operation& operation, const Broadcast& map,
+                                         const ItemFactors& items, In a, In b, In factors, Out y) {
+    const auto at = map.place(-1, i, 0);
+    y.put(i, operation(a[at.operands[0]] * operation.factors[0] * items.of(0, factors, at.item),
+                       b[at.operands[1]] * operation.factors[1] * items.of(1, factors, at.item)));
+  }
+
+  static MARVIN_HOST_DEVICE void pass_back(Team team, const Operation& operation, int operand, Index repeats,
+                                           const Broadcast& map, const ItemFactors& items, In a, In b, In factors,
+                                           In dy, Out dx) {
+    ComputeT sum = 0;
+    for (Index repeat = team.member; repeat < repeats; repeat += team.size) {
+      const auto at = map.place(operand, team.row, repeat);
+      const ComputeT slope = operation.slope(operand, a ? a[at.operands[0]] : 0, b ? b[at.operands[1]] : 0);
+      sum += dy[at.result] * slope * items.of(operand, factors, at.item);
+    }
+    sum = team.sum(sum);
+    if (team.member == 0) dx.put(team.row, sum * operation.factors[operand]);
+  }
+
+  Broadcast broadcast() const { return {out[0]->shape, in[0]->shape, in[1]->shape}; }
+
+  void forward(Steps& steps) override {
+    if (out[0]->is_packed())
+      return steps.each<combine_packs>(out[0]->packs(), operation, out[0]->shape.channels(), in[0], in[1], out[0]);
+    steps.each<combine>({out[0]->shape.count()}, operation, broadcast(), item_factors, in[0], in[1], in[2], out[0]);
+  }
+
+  void backward(Steps& steps) override {
+    Value* dy = steps.gradient(out[0]);
+    Value* a = operation.is_linear() ? nullptr : in[0];
+    Value* b = operation.is_linear() ? nullptr : in[1];
+    for (int operand = 0; operand < 2 && operation.mode != Operation::Mode::Equal; ++operand) {
+      Value* dx = steps.gradient(in[operand]);
+      if (!dx) continue;
+      const Index repeats = dy->shape.count() / dx->shape.count();
+      dy->is_packed() ? steps.each<pass_packs_back>(dy->packs(), operation, operand, dy->shape.channels(), a, b, dy, dx)
+                      : steps.teams<pass_back>({dx->shape.count(), repeats}, operation, operand, repeats, broadcast(),
+                                               item_factors, a, b, in[2], dy, dx);
+    }
+  }
 };
 
-inline Value* Graph::in_layout(Value* value, Layout layout, const Layer& user) {
-  if (!value || layout == Layout::Any || layout == value->layout) return value;
-  Value*& converted = converted_[value];
-  const Format format = layout == Layout::Packed ? Format::packed(value->shape) : Format::dense(value->shape);
-  if (!converted) converted = derive(user, {value}, Convert(format));
-  return converted;
-}
+// More than two operands are a chain of pairs, of which this is the last.
+struct ElementWise : Binary {
+  using Mode = Operation::Mode;
 
-// As one more reader of a response, it is all that stops rewrites from fusing that response away.
-struct Keep : Layer {
-  Value* copy;
-  bool checks;
+  std::vector<ComputeT> coefficients;
+  bool last_in_is_coeff = false;
 
-  Keep(Value* target, bool must_be_finite) : copy(target), checks(must_be_finite) {}
-
-  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
-  void forward(Steps& steps) override { Convert::move(steps, in[0], copy, checks); }
-};
-
-}  // namespace marvin
-
-// ==== layers/data_order.hpp ==========================================================================================
-// Which items make up a batch, and how each is cropped and flipped. A function of the batch's number alone.
-
-namespace marvin {
-
-struct Pick {
-  static constexpr Index kZeros = -1;
-
-  Index item;
-  int start[kAxes];
-  bool flip;
-};
-
-struct DataOrder {
-  Index items = 1;
-  Index batch_size = 1;
-  Random random{};
-  bool trains = false;
-  bool shuffles = false;
-  bool wraps = false;  // Batches run on across the end of the data. Otherwise they are dropped there, or padded.
-  bool mirrors = false;
-  int slack[kAxes] = {};   // By how much an item is larger than its crop.
-  int border[kAxes] = {};  // Zeros around it, which a random crop may reach into.
-
-  MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const {
-    return batch % divide_up(items, batch_size) * batch_size;
+  void describe(Attributes& attributes) override {
+    attributes.choose("mode", operation.mode,
+                      {"ElementWise_SUM", "ElementWise_EQL", "ElementWise_MUL", "ElementWise_MIN", "ElementWise_MAX",
+                       "ElementWise_SUB", "ElementWise_DIV"},
+                      {.doc = "Applied from left to right. EQL gives 1 where all inputs are equal.",
+                       .required = "\"ElementWise_SUM\""});
+    attributes.add("coeff", coefficients, {.doc = "SUM and SUB: a factor for each operand."});
+    attributes.add("last_in_is_coeff", last_in_is_coeff,
+                   {.doc = "SUM and SUB: the last input holds a further factor for each operand and item."});
   }
-  MARVIN_HOST_DEVICE Index real_items(Index batch) const { return lesser(batch_size, items - first_in_testing(batch)); }
 
-  MARVIN_HOST_DEVICE Index item(Index batch, Index slot) const {
-    if (!trains) {
-      const Index position = first_in_testing(batch) + slot;
-      return position < items || wraps ? position % items : Pick::kZeros;
+  void connect(Graph& graph) override {
+    std::vector<Value*> operands = in;
+    Value* factors = operation.is_linear() && last_in_is_coeff ? operands.back() : nullptr;
+    if (factors) operands.pop_back();
+    const Index count = std::ssize(operands);
+    Index items = 1;
+    for (const Value* operand : operands) items = greater(items, operand->shape.items());
+    if (!operation.is_linear() || coefficients.empty()) coefficients.assign(count, 1);
+    if (std::ssize(coefficients) < count || coefficients.size() > in.size())
+      fail("\"coeff\" has ", coefficients.size(), " values for ", count, " operands");
+    if (factors && factors->shape.count() != count * items) {
+      fail(quote(factors->name), " is ", factors->shape, ", but must hold a factor for each of ", count,
+           " operands and ", items, " items");
     }
-    const Index per_pass = wraps || items < batch_size ? items : items / batch_size * batch_size;
-    const Index served = batch * batch_size + slot;
-    return shuffles ? random.fork(served / per_pass).shuffled(served % per_pass, items) : served % per_pass;
-  }
+    if (count == 1) operands.push_back(operands[0]), coefficients = {coefficients[0], 0};
 
-  MARVIN_HOST_DEVICE Pick pick(Index batch, Index slot) const {
-    const Random draws = random.fork(-1 - batch).fork(slot);
-    Pick pick{item(batch, slot), {}, trains && mirrors && draws.below(2, kAxes) == 1};
-    for (int axis = 0; axis < kAxes; ++axis) {
-      const int choices = slack[axis] + 2 * border[axis] + 1;
-      pick.start[axis] = trains ? static_cast<int>(draws.below(choices, axis)) - border[axis] : slack[axis] / 2;
-    }
-    return pick;
-  }
-};
-
-}  // namespace marvin
-
-// ==== layers/data_gather.hpp =========================================================================================
-// From stored items to a batch: choosing, cropping, flipping, subtracting the mean and scaling, in one pass.
-
-namespace marvin {
-
-struct Gather {
-  // A thread takes kLanes numbers that lie this far apart, so that its neighbours read and write next to it.
-  static constexpr Index kSpacing = 32;
-
-  Element element = Element::Float;
-  Index stored_size = 1;  // Of one item, before and after cropping.
-  Index size = 1;
-  bool reshapes = false;  // It crops or flips.
-  Extent stored{};
-  Extent cropped{};
-  int flip_axis = kAxes - 1;
-  bool mean_is_cropped = true;
-  ComputeT scale = 1;
-  ComputeT mean = 0;
-  bool will_narrow = false;  // Some layer takes the batch as StorageT.
-
-  Index columns() const { return divide_up(size, kSpacing * kLanes) * kSpacing; }
-
-  // Where in the stored item a number of the cropped one comes from.
-  MARVIN_HOST_DEVICE Index source(const Pick& pick, Index offset) const {
-    Point point = cropped.point(offset);  // Its "item" is the channel.
-    bool inside = true;
-    MARVIN_UNROLL
-    for (int axis = 0; axis < kAxes; ++axis) {
-      point.at[axis] = pick.start[axis] +
-                       (pick.flip && axis == flip_axis ? cropped.size[axis] - 1 - point.at[axis] : point.at[axis]);
-      inside &= stored.holds(axis, point.at[axis]);
-    }
-    return inside ? stored.row(point) : Window::kOutside;
-  }
-
-  // With the type known for the whole loop, the loads overlap.
-  MARVIN_HOST_DEVICE Pack load(const char* items, Index first, const Lanes<Index, kLanes>& offsets) const {
-    Pack values;
-    const auto load_all = [&](Element type) {
-      MARVIN_EACH_LANE(lane) values[lane] = load_as<ComputeT>(type, items, first + greater<Index>(offsets[lane], 0));
-    };
-    element == Element::UInt8   ? load_all(Element::UInt8)
-    : element == Element::Float ? load_all(Element::Float)
-                                : load_all(element);
-    return values;
-  }
-
-  static MARVIN_HOST_DEVICE void run(Cell cell, const Gather& self, const Pick* picks, const char* items,
-                                     const char* mapped, In mean_file, Out batch, Fault bad_value) {
-    constexpr ComputeT kHalfOverflows = 65520;
-    const Pick pick = picks[cell.row];
-    const Index first = cell.column / kSpacing * kSpacing * kLanes + cell.column % kSpacing;
-    Lanes<Index, kLanes> sources;
-    MARVIN_EACH_LANE(lane) {
-      const Index offset = first + lane * kSpacing;
-      sources[lane] = offset >= self.size || pick.item == Pick::kZeros ? Window::kOutside
-                      : self.reshapes                                  ? self.source(pick, offset)
-                                                                       : offset;
-    }
-    const Pack values = self.load(items ? items : mapped, greater<Index>(pick.item, 0) * self.stored_size, sources);
-    MARVIN_EACH_LANE(lane) {
-      const Index offset = first + lane * kSpacing;
-      if (offset >= self.size) continue;
-      ComputeT value = 0;
-      if (sources[lane] != Window::kOutside) {
-        value =
-            (values[lane] - (mean_file ? mean_file[self.mean_is_cropped ? offset : sources[lane]] : 0)) * self.scale -
-            self.mean;
+    const Mode mode = operation.mode;
+    Value* so_far = operands[0];
+    for (Index i = 1;; ++i) {
+      operation = {mode, {i == 1 ? coefficients[0] : 1, coefficients[i]}};
+      if (factors) item_factors = {{i == 1 ? 0 : -1, i < count ? i * items : -1}};
+      in = {so_far, operands[i], factors};
+      if (mode == Mode::Equal && i > 1) {
+        in[1] = graph.derive(*this, {operands[0], operands[i]}, Binary(operation, {}));
+        operation.mode = Mode::Multiply;
       }
-      if (!is_finite(value) || (kStorage == Element::Half && self.will_narrow && std::abs(value) >= kHalfOverflows))
-        bad_value.report(value);
-      batch.put(cell.row * self.size + offset, value);
+      if (i + 1 == std::ssize(operands)) break;
+      so_far = graph.derive(*this, in, Binary(operation, item_factors));
     }
+    out[0]->field = in[0]->field;
+    Binary::connect(graph);
   }
 };
+
+inline const Register<ElementWise> kElementWise{
+    "ElementWise",
+    {.doc = "Combines its inputs number by number. An axis of size 1 is repeated to match the others.",
+     .min_inputs = 2,
+     .max_inputs = LayerType::kAny}};
 
 }  // namespace marvin
 
@@ -5666,34 +7065,329 @@ class DataStream : public Feed {
 
 }  // namespace marvin
 
+// ==== layers/data_column.hpp =========================================================================================
+// All the items of one output of a data layer, and where the device finds them.
+
+namespace marvin {
+
+struct Column {
+  enum class Content : std::uint8_t { Real, Noise, Zeros };
+
+  Record items;        // Real ones without data come from the layer's read().
+  std::string file{};  // For messages.
+  Record mean{};       // Of one item, if it has data.
+  Content content = Content::Real;
+
+  static Column at(const std::string& path) { return {read_tensor(path), path}; }
+
+  // For --shape: a few batches of bytes, as images are stored.
+  static Column made_up(const Shape& batch, Content content) {
+    constexpr Index kBatches = 4;
+    return {{"", Element::UInt8, batch.with(0, kBatches * batch.items())}, "--shape", {}, content};
+  }
+
+  bool is_real() const { return content == Content::Real; }
+  std::string key() const { return "data/" + real_path(file); }
+
+  // Null on the CPU, which reads a file where it is mapped.
+  Value* store_whole(Graph& graph) const {
+    if (!is_real()) return store_made_up(graph);
+    if (!graph.model.device.is_gpu()) return nullptr;
+    Value* store = graph.model.shared(key(), Format::dense(items.shape, items.element));
+    store->initialise = [record = items](const Device& device, Value& self) {
+      device.copy(self.start, record.data, record.bytes());
+    };
+    return store;
+  }
+
+  Value* store_ring(Graph& graph, Index batch_size) const {
+    return graph.lasting(Format::dense(items.shape.with(0, DataStream::kDepth * batch_size), items.element));
+  }
+
+ private:
+  Value* store_made_up(Graph& graph) const {
+    Value* store = graph.table<std::uint8_t>(items.bytes(), [count = items.bytes(), noisy = content == Content::Noise] {
+      std::vector<std::uint8_t> bytes(count);
+      for (Index i = 0; noisy && i < count; ++i) bytes[i] = static_cast<std::uint8_t>(Random{}.bits(i));
+      return bytes;
+    });
+    store->name = "data/made up";
+    return store;
+  }
+};
+
+// A lasting ComputeT copy of a record.
+inline void fill_from(const Record& record, Value& value) {
+  value.set(Format::dense(record.shape, kCompute));
+  value.lasting = true;
+  value.initialise = [record](const Device& device, Value& self) { upload(device, record, self); };
+}
+
+}  // namespace marvin
+
+// ==== layers/data_order.hpp ==========================================================================================
+// Which items make up a batch, and how each is cropped and flipped. A function of the batch's number alone.
+
+namespace marvin {
+
+struct Pick {
+  static constexpr Index kZeros = -1;
+
+  Index item;
+  int start[kAxes];
+  bool flip;
+};
+
+struct DataOrder {
+  Index items = 1;
+  Index batch_size = 1;
+  Random random{};
+  bool trains = false;
+  bool shuffles = false;
+  bool wraps = false;  // Batches run on across the end of the data. Otherwise they are dropped there, or padded.
+  bool mirrors = false;
+  int slack[kAxes] = {};   // By how much an item is larger than its crop.
+  int border[kAxes] = {};  // Zeros around it, which a random crop may reach into.
+
+  MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const {
+    return batch % divide_up(items, batch_size) * batch_size;
+  }
+  MARVIN_HOST_DEVICE Index real_items(Index batch) const { return lesser(batch_size, items - first_in_testing(batch)); }
+
+  MARVIN_HOST_DEVICE Index item(Index batch, Index slot) const {
+    if (!trains) {
+      const Index position = first_in_testing(batch) + slot;
+      return position < items || wraps ? position % items : Pick::kZeros;
+    }
+    const Index per_pass = wraps || items < batch_size ? items : items / batch_size * batch_size;
+    const Index served = batch * batch_size + slot;
+    return shuffles ? random.fork(served / per_pass).shuffled(served % per_pass, items) : served % per_pass;
+  }
+
+  MARVIN_HOST_DEVICE Pick pick(Index batch, Index slot) const {
+    const Random draws = random.fork(-1 - batch).fork(slot);
+    Pick pick{item(batch, slot), {}, trains && mirrors && draws.below(2, kAxes) == 1};
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const int choices = slack[axis] + 2 * border[axis] + 1;
+      pick.start[axis] = trains ? static_cast<int>(draws.below(choices, axis)) - border[axis] : slack[axis] / 2;
+    }
+    return pick;
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/data_gather.hpp =========================================================================================
+// From stored items to a batch: choosing, cropping, flipping, subtracting the mean and scaling, in one pass.
+
+namespace marvin {
+
+struct Gather {
+  Element element = Element::Float;
+  Index stored_size = 1;  // Of one item, before and after cropping.
+  Index size = 1;
+  bool reshapes = false;  // It crops or flips.
+  Extent stored{};
+  Extent cropped{};
+  int flip_axis = kAxes - 1;
+  bool mean_is_cropped = true;
+  ComputeT scale = 1;
+  ComputeT mean = 0;
+  bool will_narrow = false;  // Some layer takes the batch as StorageT.
+
+  // A batch is copied by lines: rows of the crop, or else whole items. A thread takes kLanes numbers of one, `spacing`
+  // apart, so that its neighbours read and write next to it.
+  Index width = 1;
+  AxisDivisor spacing{};
+  Divisor threads_per_line{};
+
+  // Returns the threads that an item takes.
+  Index share_out() {
+    width = reshapes ? Index{cropped.size[kAxes - 1]} : size;
+    spacing = lesser<Index>(32, divide_up(width, kLanes));
+    threads_per_line = divide_up(width, Index{spacing} * kLanes) * spacing;
+    return size / width * threads_per_line;
+  }
+
+  // Where a thread's numbers lie in the stored item: lanes `first_lane` up to `end_lane` are inside it.
+  struct Run {
+    Index start;
+    int step;
+    int first_lane;
+    int end_lane;
+
+    MARVIN_HOST_DEVICE bool has(int lane) const { return lane >= first_lane && lane < end_lane; }
+  };
+
+  // The lanes that it takes to cover a distance.
+  MARVIN_HOST_DEVICE int lanes_within(Index distance) const {
+    return spacing.divide(static_cast<int>(lesser<Index>(greater<Index>(distance, 0), kLanes * spacing)) + spacing - 1)
+        .quotient;
+  }
+
+  MARVIN_HOST_DEVICE Run source(const Pick& pick, Index offset, int lanes) const {
+    if (pick.item == Pick::kZeros) return {};
+    if (!reshapes) return {offset, spacing, 0, lanes};
+    Point point = cropped.point(offset);  // Its "item" is the channel.
+    MARVIN_UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) {
+      point.at[axis] = pick.start[axis] +
+                       (pick.flip && axis == flip_axis ? cropped.size[axis] - 1 - point.at[axis] : point.at[axis]);
+    }
+    if (!stored.holds(0, point.at[0]) || !stored.holds(1, point.at[1])) return {};
+    const bool backward = pick.flip && flip_axis == kAxes - 1;
+    const int from_edge = backward ? stored.size[2] - 1 - point.at[2] : point.at[2];
+    return {stored.row(point), backward ? -spacing : +spacing, lanes_within(-from_edge),
+            lesser(lanes, lanes_within(stored.size[2] - from_edge))};
+  }
+
+  // With the type known for the whole loop, the loads overlap.
+  MARVIN_HOST_DEVICE Pack load(const char* items, Index first, const Run& run) const {
+    Pack values;
+    const auto load_all = [&](Element type) {
+      MARVIN_EACH_LANE(lane)
+      values[lane] = run.has(lane) ? load_as<ComputeT>(type, items, first + run.start + lane * run.step) : 0;
+    };
+    element == Element::UInt8   ? load_all(Element::UInt8)
+    : element == Element::Float ? load_all(Element::Float)
+                                : load_all(element);
+    return values;
+  }
+
+  static MARVIN_HOST_DEVICE void run(Cell cell, const Gather& self, const Pick* picks, const char* items,
+                                     const char* mapped, In mean_file, Out batch, Fault bad_value) {
+    constexpr ComputeT kHalfOverflows = 65520;
+    constexpr auto kOverflows = static_cast<ComputeT>(INFINITY);
+    const Pick pick = picks[cell.row];
+    const auto [line, thread] = self.threads_per_line.divide(cell.column);
+    const auto [piece, member] = self.spacing.divide(static_cast<int>(thread));
+    const Index x = Index{piece} * self.spacing * kLanes + member;
+    const Index offset = line * self.width + x;
+    const int lanes = self.lanes_within(self.width - x);
+    const Run run = self.source(pick, offset, lanes);
+    Pack values = self.load(items ? items : mapped, pick.item * self.stored_size, run);
+    if (mean_file) {
+      MARVIN_EACH_LANE(lane) {
+        if (run.has(lane))
+          values[lane] -= mean_file[self.mean_is_cropped ? offset + lane * self.spacing : run.start + lane * run.step];
+      }
+    }
+    const ComputeT limit = kStorage == Element::Half && self.will_narrow ? kHalfOverflows : kOverflows;
+    ComputeT bad = 0;
+    MARVIN_EACH_LANE(lane) {
+      values[lane] = run.has(lane) ? values[lane] * self.scale - self.mean : 0;
+      if (!(std::abs(values[lane]) < limit)) bad = values[lane];
+    }
+    if (bad != 0) bad_value.report(bad);
+    batch.put_spaced(cell.row * self.size + offset, self.spacing, values, lanes);
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/data_settings.hpp =======================================================================================
+// The keys that say how a data layer turns stored items into a batch.
+
+namespace marvin {
+
+struct DataSettings {
+  Names mean_files;
+  std::vector<ComputeT> scales;
+  std::vector<ComputeT> means;
+  Shape crop;
+  Shape crop_padding{0};
+  bool mirrors = false;
+
+  void describe(Attributes& attributes) {
+    attributes.add("file_mean", mean_files,
+                   {.doc = "Per output, a file with one item, of the full or the cropped size, to subtract."});
+    attributes.add("scale", scales, {.doc = "Per output, a factor that follows."});
+    attributes.add("mean", means, {.doc = "Per output, a number to subtract last."});
+    attributes.add("size_crop", crop,
+                   {.doc = "Crops the outputs that have the first one's spatial size: at random in training, "
+                           "centrally in testing.",
+                    .min = 1,
+                    .max = WindowSettings::kLargest});
+    attributes.add("crop_padding", crop_padding,
+                   {.doc = "Zeros around each item that a random crop may reach into.",
+                    .min = 0,
+                    .max = WindowSettings::kLargest});
+    attributes.add("mirror", mirrors, {.doc = "In training, flips half of those items along the second spatial axis."});
+  }
+
+  // Made-up items already have the size that the net sees.
+  Shape cropped(const Column& column) const {
+    Shape spatial = column.items.shape.spatial();
+    if (crop.empty() || !column.is_real()) return spatial;
+    Shape size = crop.rank() == 1 ? Shape(spatial.size(), crop[0]) : crop;
+    if (size.rank() != spatial.rank() || !std::equal(size.begin(), size.end(), spatial.begin(), std::less_equal())) {
+      fail("\"size_crop\" is ", crop, ", but the items of ", quote(column.file), " have the spatial size ", spatial);
+    }
+    return size;
+  }
+
+  void set_up_crop(Gather& gather, DataOrder& order, const Shape& stored, const Shape& wanted) const {
+    gather.reshapes = !stored.empty() && (wanted != stored || (order.trains && (mirrors || crop_padding != Shape{0})));
+    if (!gather.reshapes) return;
+    const int rank = stored.rank();
+    if (crop_padding.rank() != 1 && crop_padding.rank() != rank)
+      fail("\"crop_padding\" is ", crop_padding, ", for ", rank, " spatial axes");
+    gather.stored = Extent(stored);
+    gather.cropped = Extent(wanted);
+    gather.flip_axis = kAxes - rank + lesser(1, rank - 1);
+    for (int axis = 0; axis < rank; ++axis) {
+      order.slack[kAxes - rank + axis] = static_cast<int>(stored[axis] - wanted[axis]);
+      order.border[kAxes - rank + axis] = static_cast<int>(crop_padding[axis % crop_padding.rank()]);
+    }
+  }
+
+  // Returns the item to subtract from this output, or null.
+  Value* set_up_values(Graph& graph, Gather& gather, const Column& column, std::size_t output) const {
+    if (column.content == Column::Content::Noise) gather.scale = ComputeT{1} / 128, gather.mean = 1;
+    if (!column.is_real()) return nullptr;
+    if (output < scales.size()) gather.scale = scales[output];
+    if (output < means.size()) gather.mean = means[output];
+    const bool in_file = output < mean_files.size() && !mean_files[output].empty();
+    Column mean = in_file ? Column::at(graph.model.file.locate(mean_files[output])) : Column{column.mean};
+    if (!mean.items.data) return nullptr;
+    const Index count = mean.items.shape.count();
+    gather.mean_is_cropped = count == gather.size;
+    if (count != gather.size && count != gather.stored_size) {
+      fail("the mean ", quote(mean.file), " is ", mean.items.shape, ", but an item of ", quote(column.file), " is ",
+           column.items.shape.from(1));
+    }
+    mean.items.shape = {count};
+    Value* value = graph.add_value({});
+    fill_from(mean.items, *value);
+    return value;
+  }
+};
+
+}  // namespace marvin
+
 // ==== layers/data.hpp ================================================================================================
 // What every layer with a data set shares. One of them only has to say what its items are.
 
 namespace marvin {
 
-struct DataLayer : Layer {
-  // All the items of one output.
-  struct Column {
-    Record items;         // Without data, read() supplies them.
-    std::string file{};   // For messages.
-    bool random = false;  // Made up, for --shape.
-  };
+// How a layer without inputs registers.
+inline LayerType data_layer_type(const char* doc, Phase phase) {
+  return {.doc = doc, .min_inputs = 0, .max_inputs = 0, .outputs = LayerType::Outputs::Many, .phase = phase};
+}
 
+struct DataLayer : Layer {
   Index batch_size = 64;
   bool shuffles = true;
-  bool mirrors = false;
   bool streams = false;
   bool wraps = false;
-  Shape crop;
-  Shape crop_padding{0};
-  Names mean_files;
-  std::vector<ComputeT> scales;
-  std::vector<ComputeT> means;
+  DataSettings settings;
 
+  // One of each per output.
   std::vector<Column> columns;
   std::vector<Gather> gathers;
-  std::vector<Value*> stores;  // Null on the CPU, which reads a file where it is mapped.
+  std::vector<Value*> stores;
   std::vector<Value*> mean_values;
+
   DataOrder order;
   Source* source = nullptr;
   bool streaming = false;
@@ -5708,38 +7402,21 @@ struct DataLayer : Layer {
   void describe(Attributes& attributes) override {
     attributes.add("batch_size", batch_size, {.doc = "Items in a batch.", .min = 1, .max = kMaxAxis});
     attributes.add("random", shuffles, {.doc = "Shuffles for each pass of training. Testing is always in order."});
-    attributes.add("file_mean", mean_files,
-                   {.doc = "Per output, a file with one item, of the full or the cropped size, to subtract."});
-    attributes.add("scale", scales, {.doc = "Per output, a factor that follows."});
-    attributes.add("mean", means, {.doc = "Per output, a number to subtract last."});
-    attributes.add(
-        "size_crop", crop,
-        {.doc =
-             "Crops the outputs that have the first one's spatial size: at random in training, centrally in testing.",
-         .min = 1,
-         .max = WindowSettings::kLargest});
-    attributes.add("crop_padding", crop_padding,
-                   {.doc = "Zeros around each item that a random crop may reach into.",
-                    .min = 0,
-                    .max = WindowSettings::kLargest});
-    attributes.add("mirror", mirrors, {.doc = "In training, flips half of those items along the second spatial axis."});
+    settings.describe(attributes);
     attributes.add("stream", streams, {.doc = "Reads batches from the host even if the data would fit on the GPU."});
   }
 
-  static Column open_file(const Model& model, const std::string& name) {
-    const std::string path = model.file.locate(name);
-    return {read_tensor(path), path};
-  }
+  static Column open_file(const Model& model, const std::string& name) { return Column::at(model.file.locate(name)); }
 
   void connect(Graph& graph) override {
     open_columns(graph.model);
-    const Shape& first = leading().items.shape;
-    order = {first.items(), batch_size, graph.model.random(*entry, "order"), graph.trains(), shuffles, wraps, mirrors};
-    source = &graph.sources.emplace_back(Source{entry, first.items(), batch_size});
+    const Index items = leading().items.shape.items();
+    order = {items, batch_size, graph.model.random(*entry, "order"), graph.trains(), shuffles, wraps, settings.mirrors};
+    source = &graph.sources.emplace_back(Source{entry, items, batch_size});
     if (!graph.trains()) source->real_items = graph.add_value(Format::array<Index>(1));
-    if (graph.trains() && !shuffles && !wraps && first.items() > batch_size && first.items() % batch_size != 0) {
-      graph.model.notice_once(text(entry->place(), ": warning: without shuffling, the last ",
-                                   first.items() % batch_size, " items are left over and never trained on"));
+    if (graph.trains() && !shuffles && !wraps && items > batch_size && items % batch_size != 0) {
+      graph.model.notice_once(text(entry->place(), ": warning: without shuffling, the last ", items % batch_size,
+                                   " items are left over and never trained on"));
     }
     gathers.resize(out.size());
     mean_values.resize(out.size());
@@ -5751,22 +7428,31 @@ struct DataLayer : Layer {
 
   const Column& leading() const { return columns[std::find_if(out.begin(), out.end(), std::identity()) - out.begin()]; }
 
-  void open_columns(Model& model) {
+  // What --shape says of the first output that it names, or null. It replaces the files of all outputs.
+  const Shape* given_shape(const Options& options) const {
+    for (const std::string& name : entry->out) {
+      if (options.shapes.contains(name)) return &options.shapes.at(name);
+    }
+    return nullptr;
+  }
+
+  Column column_for(Model& model, std::size_t output) {
     const Options& options = model.options;
-    const Names& names = entry->out;
-    const auto shaped = std::find_if(names.begin(), names.end(),
-                                     [&](const std::string& name) { return options.shapes.contains(name); });
+    const std::string& name = entry->out[output];
+    if (options.inputs.contains(name)) return Column::at(options.inputs.at(name));
+    if (!given_shape(options)) return open(model, output);
+    // Zero is a valid label, flag and index, whatever the net.
+    const Shape shape = options.shapes.contains(name) ? options.shapes.at(name).with(0, batch_size) : Shape{batch_size};
+    const bool is_image = output == 0 && shape.item_size() > 1 && !contains(options.labels, name);
+    return Column::made_up(shape, is_image ? Column::Content::Noise : Column::Content::Zeros);
+  }
+
+  void open_columns(Model& model) {
+    if (const Shape* given = given_shape(model.options)) batch_size = given->items();
     columns.resize(out.size());
     for (std::size_t i = 0; i < out.size(); ++i) {
       if (!out[i]) continue;
-      if (options.inputs.contains(names[i])) {
-        columns[i] = {read_tensor(options.inputs.at(names[i])), options.inputs.at(names[i])};
-      } else if (shaped != names.end()) {
-        columns[i] = made_up(options.shapes.at(*shaped),
-                             options.shapes.contains(names[i]) ? options.shapes.at(names[i]) : Shape{});
-      } else {
-        columns[i] = open(model, i);
-      }
+      columns[i] = column_for(model, i);
       Shape& shape = columns[i].items.shape;
       if (shape.empty() || shape.count() == 0) fail(quote(columns[i].file), " holds no items: its shape is ", shape);
       shape = shape.extended_to(greater(2, shape.item_size() == 1 ? leading().items.shape.rank() : 0));
@@ -5776,110 +7462,40 @@ struct DataLayer : Layer {
     }
   }
 
-  // Bytes, as images are stored. An output without a shape of its own is a label.
-  Column made_up(const Shape& first, const Shape& own) {
-    constexpr Index kBatches = 4;
-    batch_size = first.items();
-    mean_files.clear();
-    crop.clear();
-    return {{"", Element::UInt8, (own.empty() ? Shape{1} : own).with(0, kBatches * batch_size)}, "--shape", true};
-  }
-
   void connect_output(Graph& graph, std::size_t i) {
     const Record& items = columns[i].items;
-    Gather& gather = gathers[i];
-    Shape shape = items.shape.with(0, batch_size);
-    const Shape spatial = shape.spatial();
-    const bool is_image = spatial == leading().items.shape.spatial() && (i == 0 || spatial.count() > 1);
-    if (is_image && !crop.empty()) shape = {batch_size, shape.channels(), cropped(spatial)};
-    gather = {items.element, items.shape.item_size(), shape.item_size()};
-    gather.reshapes = is_image && !spatial.empty() &&
-                      (shape.spatial() != spatial || (graph.trains() && (mirrors || crop_padding != Shape{0})));
-    if (gather.reshapes) set_up_crop(gather, spatial, shape.spatial());
-    if (i < scales.size()) gather.scale = scales[i];
-    if (i < means.size()) gather.mean = means[i];
-    if (columns[i].random) gather.scale = ComputeT{1} / 128, gather.mean = 1;
-    if (i < mean_files.size() && !mean_files[i].empty()) load_mean(graph, i);
+    const Shape stored = items.shape.spatial();
+    const bool is_image = stored == leading().items.shape.spatial() && (i == 0 || stored.count() > 1);
+    const Shape shape(batch_size, items.shape.channels(), is_image ? settings.cropped(columns[i]) : stored);
+    gathers[i] = {items.element, items.shape.item_size(), shape.item_size()};
+    if (is_image) settings.set_up_crop(gathers[i], order, stored, shape.spatial());
+    mean_values[i] = settings.set_up_values(graph, gathers[i], columns[i], i);
     out[i]->set(Format::dense(shape, kCompute));  // Exact, in case they are labels.
     out[i]->source = source;
-    out[i]->field.resize(spatial.size());
-  }
-
-  Shape cropped(const Shape& spatial) const {
-    Shape size = crop.rank() == 1 ? Shape(spatial.size(), crop[0]) : crop;
-    if (size.rank() != spatial.rank() || !std::equal(size.begin(), size.end(), spatial.begin(), std::less_equal())) {
-      fail("\"size_crop\" is ", crop, ", but the items of ", quote(leading().file), " have the spatial size ", spatial);
-    }
-    return size;
-  }
-
-  void set_up_crop(Gather& gather, const Shape& stored, const Shape& wanted) {
-    const int rank = stored.rank();
-    if (crop_padding.rank() != 1 && crop_padding.rank() != rank)
-      fail("\"crop_padding\" is ", crop_padding, ", for ", rank, " spatial axes");
-    gather.stored = Extent(stored);
-    gather.cropped = Extent(wanted);
-    gather.flip_axis = kAxes - rank + lesser(1, rank - 1);
-    for (int axis = 0; axis < rank; ++axis) {
-      order.slack[kAxes - rank + axis] = static_cast<int>(stored[axis] - wanted[axis]);
-      order.border[kAxes - rank + axis] = static_cast<int>(crop_padding[axis % crop_padding.rank()]);
-    }
-  }
-
-  void load_mean(Graph& graph, std::size_t i) {
-    const Column mean = open_file(graph.model, mean_files[i]);
-    const Index count = mean.items.shape.count();
-    gathers[i].mean_is_cropped = count == gathers[i].size;
-    if (count != gathers[i].size && count != gathers[i].stored_size) {
-      fail("the mean ", quote(mean.file), " is ", mean.items.shape, ", but an item of ", quote(columns[i].file), " is ",
-           columns[i].items.shape.from(1));
-    }
-    mean_values[i] = graph.lasting(Format::dense({count}, kCompute));
-    mean_values[i]->initialise = [mean](const Device& device, Value& self) { upload(device, mean.items, self); };
+    out[i]->field.resize(stored.size());
   }
 
   // Data stays on the GPU, in its file's type, while all of it takes at most a quarter of the card.
-  void store_columns(Graph& graph) {
-    Model& model = graph.model;
-    const auto key_of = [](const Column& column) { return "data/" + real_path(column.file); };
+  bool must_stream(Model& model) const {
     Index bytes = 0;
     for (const auto& [key, value] : model.shared_values()) bytes += key.starts_with("data/") ? value.bytes() : 0;
-    streaming = streams;
     for (std::size_t i = 0; i < out.size(); ++i) {
-      if (!out[i] || columns[i].random) continue;
-      streaming |= !columns[i].items.data;
-      if (!model.shared_values().contains(key_of(columns[i]))) bytes += columns[i].items.bytes();
-    }
-    streaming |= model.device.is_gpu() && bytes > model.data_budget;
-    streaming &= !leading().random;
-
-    stores.resize(out.size());
-    for (std::size_t i = 0; i < out.size(); ++i) {
-      const Record& items = columns[i].items;
       if (!out[i]) continue;
-      if (columns[i].random) {
-        stores[i] = graph.table<std::uint8_t>(items.bytes(), [&items] { return random_bytes(items); });
-        stores[i]->name = "data/random";
-        if (items.shape.item_size() == 1 || i > 0)
-          gathers[i].scale = 1, gathers[i].mean = 0, stores[i]->initialise = nullptr;
-      } else if (streaming) {
-        stores[i] = graph.lasting(Format::dense(items.shape.with(0, DataStream::kDepth * batch_size), items.element));
-      } else if (model.device.is_gpu()) {
-        stores[i] = model.shared(key_of(columns[i]), Format::dense(items.shape, items.element));
-        stores[i]->initialise = [items](const Device& device, Value& self) {
-          device.copy(self.start, items.data, items.bytes());
-        };
-      }
+      if (!columns[i].items.data) return true;
+      if (!model.shared_values().contains(columns[i].key())) bytes += columns[i].items.bytes();
     }
-    if (streaming)
-      graph.feeds.push_back(std::make_unique<DataStream>(model.device, stores, batch_size,
-                                                         std::bind_front(&DataLayer::stream_item, this)));
+    return streams || (model.device.is_gpu() && bytes > model.data_budget);
   }
 
-  static std::vector<std::uint8_t> random_bytes(const Record& items) {
-    std::vector<std::uint8_t> bytes(items.bytes());
-    for (Index i = 0; i < std::ssize(bytes); ++i) bytes[i] = static_cast<std::uint8_t>(Random{}.bits(i));
-    return bytes;
+  void store_columns(Graph& graph) {
+    streaming = !given_shape(graph.model.options) && must_stream(graph.model);
+    stores.resize(out.size());
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      if (out[i]) stores[i] = streaming ? columns[i].store_ring(graph, batch_size) : columns[i].store_whole(graph);
+    }
+    if (!streaming) return;
+    graph.feeds.push_back(std::make_unique<DataStream>(graph.model.device, stores, batch_size,
+                                                       std::bind_front(&DataLayer::stream_item, this)));
   }
 
   void stream_item(Index batch, Index slot, std::vector<char*> targets) const {
@@ -5909,9 +7525,10 @@ struct DataLayer : Layer {
       Gather gather = gathers[i];
       gather.will_narrow = std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(),
                                        [](const Layer* layer) { return layer->narrows_input(); });
+      const Index threads = gather.share_out();
       steps.each<Gather::run>(
-          {batch_size, gather.columns()}, gather, picks, stores[i], stores[i] ? nullptr : columns[i].items.data,
-          mean_values[i], out[i],
+          {batch_size, threads}, gather, picks, stores[i], stores[i] ? nullptr : columns[i].items.data, mean_values[i],
+          out[i],
           text(quote(columns[i].file),
                " gives the value {}, which is not finite or is too large for this build's precision"));
     }
@@ -5944,14 +7561,469 @@ struct MemoryData : DataLayer {
   }
 };
 
+struct DiskData : MemoryData {
+  DiskData() { wraps = true; }
+
+  // Labels get the rank of the data.
+  Column open(Model& model, std::size_t output) override {
+    Column column = MemoryData::open(model, output);
+    if (output < files.size() || !out[0]) return column;
+    if (Shape& shape = column.items.shape; !shape.empty()) shape = shape.extended_to(columns[0].items.shape.rank());
+    return column;
+  }
+};
+
 inline const Register<MemoryData> kMemoryData{
-    "MemoryData",
-    {.doc = "Serves batches from files of any element type, as (x - file_mean) * scale - mean. "
-            "A pass of training serves as many whole batches as there are.",
-     .min_inputs = 0,
-     .max_inputs = 0,
-     .outputs = LayerType::Outputs::Many,
-     .phase = Training}};
+    "MemoryData", data_layer_type("Serves batches from files of any element type, as (x - file_mean) * scale - mean. "
+                                  "A pass of training serves as many whole batches as there are.",
+                                  Training)};
+
+inline const Register<DiskData> kDiskData{
+    "DiskData", data_layer_type("As MemoryData, but batches run on across the end of the data, so no item is left "
+                                "over. Both stream files that are too large for the GPU, or for memory.",
+                                Training)};
+
+}  // namespace marvin
+
+// ==== layers/fixed_data.hpp ==========================================================================================
+// Tensor and Constant: the same exact values in every batch. They are no data set, so they never end a test.
+
+namespace marvin {
+
+struct FixedData : Layer {
+  virtual Record content(const Model& model, std::size_t output) const = 0;
+
+  void connect(Graph& graph) override {
+    const Options& options = graph.model.options;
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      if (!out[i]) continue;
+      const std::string& name = entry->out[i];
+      if (options.inputs.contains(name)) {
+        fill_from(read_tensor(options.inputs.at(name)), *out[i]);
+      } else if (options.shapes.contains(name)) {
+        out[i]->set(Format::dense(options.shapes.at(name), kCompute));
+        out[i]->lasting = true;
+      } else {
+        fill_from(content(graph.model, i), *out[i]);
+      }
+      out[i]->shape = out[i]->shape.extended_to(2);
+    }
+  }
+
+  void forward(Steps& /*steps*/) override {}
+};
+
+struct TensorData : FixedData {
+  Names files;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("files", files, {.doc = "A .tensor or .npy file for each output.", .required = R"(["a.tensor"])"});
+  }
+
+  Record content(const Model& model, std::size_t output) const override {
+    if (files.size() != out.size()) fail("it names ", files.size(), " files for ", out.size(), " outputs");
+    return read_tensor(model.file.locate(files[output]));
+  }
+};
+
+struct ConstantData : FixedData {
+  std::vector<ComputeT> numbers;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("data", numbers, {.doc = "The numbers.", .required = "[0, 9, 9]"});
+  }
+
+  Record content(const Model& /*model*/, std::size_t /*output*/) const override {
+    if (out.size() != 1) fail("it takes one output, but \"out\" has ", out.size());
+    return Record::of("", kCompute, {std::ssize(numbers), 1, 1}, numbers);
+  }
+};
+
+inline const Register<TensorData> kTensor{
+    "Tensor", data_layer_type("Outputs each file's whole tensor in every batch.", TrainingTesting)};
+
+inline const Register<ConstantData> kConstant{
+    "Constant", data_layer_type("Outputs a list of numbers, as [length, 1, 1], in every batch.", TrainingTesting)};
+
+inline bool is_data_set(const LayerEntry& entry) {
+  return entry.is_data() && dynamic_cast<FixedData*>(entry.type->make().get()) == nullptr;
+}
+
+inline bool has_data(const NetFile& file, Phase phase) {
+  return std::any_of(file.layers().begin(), file.layers().end(),
+                     [&](const LayerEntry& entry) { return entry.runs_in(phase) && is_data_set(entry); });
+}
+
+}  // namespace marvin
+
+// ==== layers/group_normalization.hpp =================================================================================
+// GroupNormalization: each item's groups of channels get zero mean and unit variance, then a learned scale and shift.
+
+namespace marvin {
+
+// Both directions add up two terms per item and channel, combine those by group, and then make one more pass.
+struct GroupNormalization : Layer {
+  enum Input : std::uint8_t { kData, kWeight, kBias };
+
+  // The small tables have an entry per item and pack. Their padding lanes hold anything.
+  using Sums = Lanes<ComputeT, 2 * kLanes>;
+
+  struct alignas(16) Statistics {
+    Pack mean;
+    Pack inverse_deviation;
+    Pack gain;  // That times the weight.
+  };
+
+  // What the statistics add to the input's gradient: slope * (x - mean) + offset.
+  struct alignas(16) Correction {
+    Pack slope;
+    Pack offset;
+  };
+
+  struct Sizes {
+    Divisor positions;
+    Divisor packs;
+    Divisor groups;
+    Index items;
+    Index channels;
+    Index group_size;
+
+    struct Slot {
+      Index channel;
+      Index entry;
+      int lane;
+    };
+
+    MARVIN_HOST_DEVICE Slot slot(Index item, Index channel) const {
+      return {channel, item * packs + channel / kLanes, static_cast<int>(channel % kLanes)};
+    }
+
+    // A team works on one group of one item.
+    MARVIN_HOST_DEVICE Slot slot_in(const Team& team, Index member) const {
+      const auto [item, group] = groups.divide(team.row);
+      return slot(item, group * group_size + member);
+    }
+
+    MARVIN_HOST_DEVICE Index entry_of(Cell pack) const {
+      return positions.divide(pack.row).quotient * packs + pack.column;
+    }
+
+    MARVIN_HOST_DEVICE Index pack_of(Index entry, Index position) const {
+      const auto [item, column] = packs.divide(entry);
+      return (item * positions + position) * packs + column;
+    }
+  };
+
+  Index group = 0;
+  ComputeT epsilon = 1e-5;
+  ParameterSettings weight_settings{.filler = ParameterSettings::Filler::Constant, .filler_param = 1};
+  ParameterSettings bias_settings{.filler = ParameterSettings::Filler::Constant};
+
+  Sizes sizes{};
+  Value* statistics = nullptr;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("group", group,
+                   {.doc = "The number of groups. 0 is one per channel: instance normalisation.", .min = 0});
+    attributes.add("epsilon", epsilon, {.doc = "Added to the variance.", .min = 1e-30});
+    weight_settings.describe(attributes, "weight");
+    bias_settings.describe(attributes, "bias");
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
+
+  void connect(Graph& graph) override {
+    const Shape shape = in[kData]->shape;
+    const Index channels = shape.channels();
+    const Index groups = group > 0 ? group : channels;
+    if (channels % groups != 0) fail("\"group\" is ", group, ", which must divide the ", channels, " input channels");
+    out[0]->set(Format::packed(shape));
+    out[0]->field.clear();  // Every position depends on the whole item.
+    sizes = {shape.positions(), out[0]->pitch / kLanes, groups, shape.items(), channels, channels / groups};
+
+    const Format format = Format::packed({1, channels}, kCompute);
+    const Shape in_file = format.shape.extended_to(shape.rank());
+    in.push_back(graph.parameter(*this, {"weight", format, weight_settings, in_file}));
+    in.push_back(graph.parameter(*this, {"bias", format, bias_settings, in_file}));
+  }
+
+  Index entries() const { return sizes.items * sizes.packs; }
+  Grid by_position() const { return {sizes.positions, entries()}; }
+  Grid by_group() const { return {sizes.items * sizes.groups, sizes.group_size}; }
+
+  static MARVIN_HOST_DEVICE void keep(const Summed<Sums>& sum, Sums* sums) { sums[sum.column] = sum.total; }
+
+  // Squares are taken about a rough mean. About zero, a large mean would cancel the variance's digits.
+  static MARVIN_HOST_DEVICE void guess_mean(Index entry, const Sizes& sizes, PackIn x, ComputeT* guesses) {
+    constexpr int kSamples = 16;
+    constexpr double kGoldenRatio = 0.6180339887498949;  // Its multiples fall in step with no axis.
+    Pack sum{};
+    MARVIN_UNROLL
+    for (int sample = 1; sample <= kSamples; ++sample) {
+      const auto position = static_cast<Index>(sample * kGoldenRatio * static_cast<double>(sizes.positions));
+      sum += x[sizes.pack_of(entry, sizes.positions.divide(position).remainder)];
+    }
+    store_pack(guesses, entry, sum * (ComputeT{1} / kSamples));
+  }
+
+  static MARVIN_HOST_DEVICE Sums moments(Cell cell, const Sizes& sizes, PackIn x, const ComputeT* guesses) {
+    const Pack values = x[sizes.pack_of(cell.column, cell.row)];
+    const Pack guess = load_pack(guesses, cell.column);
+    Sums terms;
+    MARVIN_EACH_LANE(lane) {
+      terms[lane] = values[lane] - guess[lane];
+      terms[kLanes + lane] = terms[lane] * terms[lane];
+    }
+    return terms;
+  }
+
+  static MARVIN_HOST_DEVICE void measure(Team team, const Sizes& sizes, ComputeT epsilon, const ComputeT* guesses,
+                                         const Sums* sums, In weight, Statistics* statistics) {
+    const auto positions = static_cast<double>(sizes.positions);
+    const auto channels = static_cast<double>(sizes.group_size);
+    double mean = 0;
+    for (Index i = team.member; i < sizes.group_size; i += team.size) {
+      const auto [channel, entry, lane] = sizes.slot_in(team, i);
+      mean += guesses[entry * kLanes + lane] + sums[entry][lane] / positions;
+    }
+    mean = team.sum(mean) / channels;
+    double variance = 0;
+    for (Index i = team.member; i < sizes.group_size; i += team.size) {
+      const auto [channel, entry, lane] = sizes.slot_in(team, i);
+      const double miss = guesses[entry * kLanes + lane] - mean;
+      variance += (sums[entry][kLanes + lane] + 2 * miss * sums[entry][lane]) / positions + miss * miss;
+    }
+    const auto inverse = static_cast<ComputeT>(1 / std::sqrt(greater(team.sum(variance) / channels, 0.0) + epsilon));
+    for (Index i = team.member; i < sizes.group_size; i += team.size) {
+      const auto [channel, entry, lane] = sizes.slot_in(team, i);
+      statistics[entry].mean[lane] = static_cast<ComputeT>(mean);
+      statistics[entry].inverse_deviation[lane] = inverse;
+      statistics[entry].gain[lane] = inverse * weight[channel];
+    }
+  }
+
+  static MARVIN_HOST_DEVICE void normalise(Cell cell, const Sizes& sizes, const Statistics* statistics,
+                                           const ComputeT* bias, PackIn x, PackOut y) {
+    const Statistics own = statistics[sizes.entry_of(cell)];
+    const Pack values = x[cell];
+    Pack result = load_pack(bias, cell.column);
+    MARVIN_EACH_LANE(lane) result[lane] += (values[lane] - own.mean[lane]) * own.gain[lane];
+    y.put(cell, trimmed(result, cell.column, sizes.channels));
+  }
+
+  void forward(Steps& steps) override {
+    Value* guesses = steps.scratch(Format::array<Pack>(entries()));
+    Value* sums = steps.scratch(Format::array<Sums>(entries()));
+    statistics = steps.scratch(Format::array<Statistics>(entries()));
+    steps.each<guess_mean>({entries()}, sizes, in[kData], guesses);
+    add_up<moments>(steps, sums, in[kData], guesses);
+    steps.teams<measure>(by_group(), sizes, epsilon, guesses, sums, in[kWeight], statistics);
+    steps.each<normalise>(out[0]->packs(), sizes, statistics, in[kBias], in[kData], out[0]);
+  }
+
+  template <auto kTerms, class... Values>
+  void add_up(Steps& steps, Value* sums, Values*... values) const {
+    steps.sums(by_position(), steps.bind<kTerms>(sizes, values...), steps.bind<keep>(sums));
+  }
+
+  static MARVIN_HOST_DEVICE Sums gradient_moments(Cell cell, const Sizes& sizes, const Statistics* statistics, PackIn x,
+                                                  PackIn dy) {
+    const Index pack = sizes.pack_of(cell.column, cell.row);
+    const Statistics own = statistics[cell.column];
+    const Pack values = x[pack];
+    const Pack gradients = dy[pack];
+    Sums terms;
+    MARVIN_EACH_LANE(lane) {
+      terms[lane] = gradients[lane];
+      terms[kLanes + lane] = gradients[lane] * (values[lane] - own.mean[lane]) * own.inverse_deviation[lane];
+    }
+    return terms;
+  }
+
+  static MARVIN_HOST_DEVICE void to_parameters(Team team, const Sizes& sizes, const Sums* sums, Out weight, Out bias) {
+    ComputeT of_weight = 0;
+    ComputeT of_bias = 0;
+    for (Index item = team.member; team.row < sizes.channels && item < sizes.items; item += team.size) {
+      const auto [channel, entry, lane] = sizes.slot(item, team.row);
+      of_bias += sums[entry][lane];
+      of_weight += sums[entry][kLanes + lane];
+    }
+    of_weight = team.sum(of_weight);
+    of_bias = team.sum(of_bias);
+    if (team.member == 0) weight.put(team.row, of_weight), bias.put(team.row, of_bias);
+  }
+
+  static MARVIN_HOST_DEVICE void correct(Team team, const Sizes& sizes, const Statistics* statistics, const Sums* sums,
+                                         Correction* corrections) {
+    ComputeT offset = 0;
+    ComputeT slope = 0;
+    for (Index i = team.member; i < sizes.group_size; i += team.size) {
+      const auto [channel, entry, lane] = sizes.slot_in(team, i);
+      offset -= statistics[entry].gain[lane] * sums[entry][lane];
+      slope -= statistics[entry].gain[lane] * sums[entry][kLanes + lane] * statistics[entry].inverse_deviation[lane];
+    }
+    const auto count = static_cast<ComputeT>(sizes.group_size * sizes.positions);
+    offset = team.sum(offset) / count;
+    slope = team.sum(slope) / count;
+    for (Index i = team.member; i < sizes.group_size; i += team.size) {
+      const auto [channel, entry, lane] = sizes.slot_in(team, i);
+      corrections[entry].slope[lane] = slope;
+      corrections[entry].offset[lane] = offset;
+    }
+  }
+
+  static MARVIN_HOST_DEVICE void pass_back(Cell cell, const Sizes& sizes, const Statistics* statistics,
+                                           const Correction* corrections, PackIn x, PackIn dy, PackOut dx) {
+    const Statistics own = statistics[sizes.entry_of(cell)];
+    const Correction correction = corrections[sizes.entry_of(cell)];
+    const Pack values = x[cell];
+    Pack result = dy[cell];
+    MARVIN_EACH_LANE(lane) {
+      result[lane] = result[lane] * own.gain[lane] + (values[lane] - own.mean[lane]) * correction.slope[lane] +
+                     correction.offset[lane];
+    }
+    dx.put(cell, trimmed(result, cell.column, sizes.channels));
+  }
+
+  void backward(Steps& steps) override {
+    Value* dy = steps.gradient(out[0]);
+    Value* sums = steps.scratch(Format::array<Sums>(entries()));
+    add_up<gradient_moments>(steps, sums, statistics, in[kData], dy);
+    if (Value* weight = steps.gradient(in[kWeight])) {
+      steps.teams<to_parameters>({weight->pitch, sizes.items}, sizes, sums, weight, steps.gradient(in[kBias]));
+    }
+    if (Value* dx = steps.gradient(in[kData])) {
+      Value* corrections = steps.scratch(Format::array<Correction>(entries()));
+      steps.teams<correct>(by_group(), sizes, statistics, sums, corrections);
+      steps.each<pass_back>(dx->packs(), sizes, statistics, corrections, in[kData], dy, dx);
+    }
+  }
+};
+
+inline const Register<GroupNormalization> kGroupNormalization{
+    "GroupNormalization",
+    {.doc = "Normalises groups of channels within each item, then scales and shifts each channel. It does not depend "
+            "on the batch, so it suits batches of one or two."}};
+
+}  // namespace marvin
+
+// ==== layers/image_data.hpp ==========================================================================================
+// ImageData: photos that OpenCV decodes on worker threads. Without MARVIN_OPENCV it only says how to get that.
+
+#ifdef MARVIN_OPENCV
+#include <opencv2/imgcodecs.hpp>
+#include <opencv2/imgproc.hpp>
+#endif
+
+namespace marvin {
+
+#ifdef MARVIN_OPENCV
+inline constexpr bool kHasOpenCv = true;
+#else
+inline constexpr bool kHasOpenCv = false;
+#endif
+
+// A path per line. Older lists put several on one line, which is assumed only where the line names no file.
+inline Names read_image_list(const NetFile& net, const std::string& list) {
+  const auto locate = [&](const std::string& name) {
+    const std::string found = net.locate(name);
+    return file_exists(found) ? found : (std::filesystem::path(folder_of(list)) / name).string();
+  };
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  std::string content(MappedFile(list).bytes());
+  if (content.starts_with(kByteOrderMark)) content.erase(0, kByteOrderMark.size());
+  Names paths;
+  Index number = 0;
+  for (std::string line : split(content, '\n')) {
+    ++number;
+    line.erase(line.find_last_not_of(" \t\r") + 1);
+    line.erase(0, line.find_first_not_of(" \t"));
+    if (line.empty()) continue;
+    if (file_exists(paths.emplace_back(locate(line)))) continue;
+    paths.pop_back();
+    std::istringstream words(line);
+    for (std::string word; words >> word;) {
+      if (!file_exists(paths.emplace_back(locate(word))))
+        fail(printable(list), ':', number, ": there is no image ", quote(line));
+    }
+  }
+  return paths;
+}
+
+struct ImageData : DataLayer {
+  static constexpr int kColours = 3;
+
+  std::string list_file;
+  std::string label_file;
+  Shape size;
+  std::vector<ComputeT> colour_means{0};
+  Names paths;
+
+  ImageData() { wraps = true; }
+
+  void describe(Attributes& attributes) override {
+    attributes.add("file_list", list_file, {.doc = "A text file with a path per line.", .required = "\"list.txt\""});
+    attributes.add("file_label", label_file, {.doc = "A file with an item per path, for the second output."});
+    attributes.add("image_output", size,
+                   {.doc = "The height and width that images are resized to.",
+                    .min = 1,
+                    .max = 1 << 14,
+                    .required = "[227, 227]"});
+    attributes.add("mean_value", colour_means,
+                   {.doc = "Subtracted where there is no file_mean: one number, or one each for blue, green and red."});
+    DataLayer::describe(attributes);
+  }
+
+  Column open(Model& model, std::size_t output) override {
+    if (!kHasOpenCv) fail("this build cannot decode images; build with ./compile.sh --opencv");
+    if (out.size() != (label_file.empty() ? 1 : 2))
+      fail("it has an output for the images, and a second if it has a \"file_label\"; \"out\" has ", out.size());
+    if (output == 1) return open_file(model, label_file);
+    if (size.rank() == 1) size.push_back(size[0]);
+    if (size.rank() != 2) fail("\"image_output\" is ", size, "; it must be a height and a width");
+    const std::string list = model.file.locate(list_file);
+    paths = read_image_list(model.file, list);
+    return {{"", Element::UInt8, {std::ssize(paths), kColours, size}}, list, mean_image()};
+  }
+
+  Record mean_image() const {
+    if (colour_means.size() != 1 && colour_means.size() != kColours)
+      fail("\"mean_value\" has ", colour_means.size(), " numbers; it takes 1 or 3");
+    std::vector<ComputeT> pixels;
+    for (int colour = 0; colour < kColours; ++colour)
+      pixels.insert(pixels.end(), size.count(), colour_means[colour % colour_means.size()]);
+    return Record::of("", kCompute, {1, kColours, size}, std::move(pixels));
+  }
+
+#ifdef MARVIN_OPENCV
+  // IMREAD_COLOR turns grey and CMYK into BGR, and applies the EXIF orientation.
+  static cv::Mat decode(const std::string& path) {
+    try {
+      if (cv::Mat image = cv::imread(path, cv::IMREAD_COLOR); !image.empty()) return image;
+    } catch (const cv::Exception& error) {
+      fail("OpenCV cannot decode ", quote(path), ": ", error.err);
+    }
+    fail("OpenCV cannot decode ", quote(path));
+  }
+
+  void read(Index item, Random /*random*/, const std::vector<char*>& targets) const override {
+    if (!targets[0]) return;
+    const cv::Size wanted(static_cast<int>(size[1]), static_cast<int>(size[0]));
+    cv::Mat resized;
+    cv::resize(at_place(entry->place(), [&] { return decode(paths[item]); }), resized, wanted, 0, 0, cv::INTER_LINEAR);
+    std::array<cv::Mat, kColours> planes;
+    for (int colour = 0; colour < kColours; ++colour)
+      planes[colour] = cv::Mat(wanted, CV_8UC1, targets[0] + colour * size.count());
+    cv::split(resized, planes.data());
+  }
+#endif
+};
+
+inline const Register<ImageData> kImageData{
+    "ImageData",
+    data_layer_type("Serves image files as planes of blue, green and red in 0..255, resized bilinearly, in "
+                    "the order of DiskData. It needs a build by `./compile.sh --opencv`.",
+                    Training)};
 
 }  // namespace marvin
 
@@ -6090,6 +8162,12 @@ inline const Register<Softmax> kSoftmax{
 
 namespace marvin {
 
+// What one number adds to a loss, and the derivative of that.
+struct LossTerm {
+  ComputeT loss;
+  ComputeT slope;
+};
+
 struct alignas(4 * sizeof(ComputeT)) RowScore {
   ComputeT loss;
   ComputeT count;  // What the loss is the mean over.
@@ -6135,30 +8213,142 @@ MARVIN_HOST_DEVICE inline ComputeT scaled(ComputeT factor, const ComputeT* loss_
 
 }  // namespace marvin
 
+// ==== layers/loss_settings.hpp =======================================================================================
+// The keys and inputs of a Loss layer, as each family of losses sees them.
+
+namespace marvin {
+
+// Picks out the labels that take no part in a loss.
+struct IgnoredLabel {
+  bool exists = false;
+  ComputeT value = 0;
+
+  MARVIN_HOST_DEVICE bool operator()(ComputeT label) const { return exists && label == value; }
+};
+
+MARVIN_HOST_DEVICE inline bool is_class(ComputeT label, Index classes) {
+  return label >= 0 && label < static_cast<ComputeT>(classes) && label == std::floor(label);
+}
+
+struct LossSettings : Layer {
+  enum class Mode : std::uint8_t {
+    StableSoftmax,
+    Multinomial,
+    HingeL1,
+    HingeL2,
+    SmoothL1,
+    Euclidean,
+    SigmoidCrossEntropy,
+    Contrastive,
+    Dice
+  };
+
+  Mode mode = Mode::StableSoftmax;
+  double loss_weight = 1;
+  std::vector<ComputeT> class_weights;
+  std::vector<int> ignore_label;
+  ComputeT label_smoothing = 0;
+  Index top_k = 1;
+  ComputeT margin = 1;
+
+  bool from_logits = false;  // The Softmax before a multinomial loss has been taken into it.
+
+  void describe(Attributes& attributes) override {
+    attributes.choose("mode", mode,
+                      {"MultinomialLogistic_StableSoftmax", "MultinomialLogistic", "HingeL1", "HingeL2", "SmoothL1",
+                       "EuclideanSSE", "SigmoidCrossEntropy", "Contrastive", "Dice"},
+                      {.doc = "The kind of loss.", .required = "\"EuclideanSSE\""});
+    attributes.add("loss_weight", loss_weight, {.doc = "Multiplies the gradient, but not the reported loss."});
+    attributes.add("loss_weights", class_weights, {.doc = "Multinomial and hinge: a weight for each class."});
+    attributes.add("ignore_label", ignore_label,
+                   {.doc = "Multinomial, hinge, sigmoid and Dice: one label, such as 255, that gives no loss and no "
+                           "gradient. The mean is still over the full count."});
+    attributes.add(
+        "label_smoothing", label_smoothing,
+        {.doc = "Multinomial: the share of the target that is spread over all classes.", .min = 0, .max = 1});
+    attributes.add("top_k", top_k,
+                   {.doc = "Multinomial and hinge: a label among this many best classes counts as correct.", .min = 1});
+    attributes.add("margin", margin, {.doc = "Contrastive: the distance that dissimilar pairs are pushed to."});
+    attributes.ignore({"stable_gradient"});
+  }
+
+  bool is_multinomial() const { return mode <= Mode::Multinomial; }
+  bool has_accuracy() const { return mode <= Mode::HingeL2; }
+
+  void check_keys() const {
+    const bool has_labels = has_accuracy() || mode == Mode::SigmoidCrossEntropy || mode == Mode::Dice;
+    if (ignore_label.size() > 1) fail("\"ignore_label\" takes one label, not ", ignore_label.size());
+    if (!ignore_label.empty() && !has_labels) fail("\"ignore_label\" needs a multinomial, hinge, sigmoid or Dice mode");
+    if (label_smoothing > 0 && !is_multinomial()) fail("\"label_smoothing\" needs a multinomial mode");
+    if (top_k > 1 && !has_accuracy()) fail("\"top_k\" needs a multinomial or hinge mode");
+  }
+
+  void require_label_map() const {
+    const Shape& shape = in[0]->shape;
+    if (in[1]->shape.count() == shape.items() * shape.positions() && in[1]->shape.items() == shape.items()) return;
+    fail("the labels ", quote(in[1]->name), " are ", in[1]->shape, "; the prediction ", shape,
+         " needs one class number for each item and position");
+  }
+
+  void require_same_shape(const Value* other) const {
+    if (!other || other->shape.extended_to(kMaxRank) == in[0]->shape.extended_to(kMaxRank)) return;
+    fail(quote(other->name), " is ", other->shape, ", but the prediction ", quote(in[0]->name), " is ", in[0]->shape);
+  }
+
+  std::string bad_label(Index classes) const {
+    return text("label {} in ", quote(in[1]->name), " is not a whole number in 0..", classes - 1);
+  }
+
+  IgnoredLabel ignored() const {
+    return ignore_label.empty() ? IgnoredLabel{} : IgnoredLabel{true, static_cast<ComputeT>(ignore_label.front())};
+  }
+
+  // The gradient's factor, for a mean over `count` terms.
+  ComputeT factor(Index count) const { return static_cast<ComputeT>(loss_weight / static_cast<double>(count)); }
+  static Value* loss_scale(Steps& steps) { return steps.graph.trains() ? steps.graph.model.loss_scale() : nullptr; }
+};
+
+}  // namespace marvin
+
 // ==== layers/loss_classes.hpp ========================================================================================
-// The multinomial loss: one class for each item and position.
+// The multinomial and hinge losses: one class for each item and position.
 
 namespace marvin {
 
 struct ClassLoss {
-  static constexpr Index kNoLabel = INT64_MIN;
+  using Mode = LossSettings::Mode;
+
   static constexpr ComputeT kTiny = std::numeric_limits<ComputeT>::min();
 
   ChannelRows rows{};
+  Mode mode = Mode::Multinomial;
   bool from_logits = false;  // Otherwise from probabilities.
-  Index ignore_label = kNoLabel;
+  IgnoredLabel ignores{};
   ComputeT smoothing = 0;
   Index top_k = 1;
   bool weights_repeat = false;  // The third input has one item.
   ComputeT factor = 1;
+
+  MARVIN_HOST_DEVICE LossTerm term(ComputeT x, bool is_label, const Normaliser& normaliser) const {
+    if (mode == Mode::HingeL1 || mode == Mode::HingeL2) {
+      const ComputeT sign = is_label ? -1 : 1;
+      const ComputeT excess = 1 + sign * x;
+      if (excess <= 0) return {0, 0};
+      return mode == Mode::HingeL1 ? LossTerm{excess, sign} : LossTerm{excess * excess, 2 * sign * excess};
+    }
+    const ComputeT target = (is_label ? 1 - smoothing : 0) + smoothing / static_cast<ComputeT>(rows.channels);
+    if (from_logits)
+      return {target > 0 ? -target * normaliser.log_probability(x) : 0, normaliser.probability(x) - target};
+    return {target > 0 ? -target * std::log(greater(x, +kTiny)) : 0, x > kTiny ? -target / x : 0};
+  }
 
   static MARVIN_HOST_DEVICE void row(Team team, const ClassLoss& self, In x, In labels, In weights,
                                      const ComputeT* class_weights, const ComputeT* loss_scale, Out dx,
                                      RowScore* scores, Fault bad_label) {
     const Channels channels(team, self.rows);
     const ComputeT given = labels[team.row];
-    const bool in_range = given >= 0 && given < static_cast<ComputeT>(channels.count) && given == std::floor(given);
-    const bool ignored = given == static_cast<ComputeT>(self.ignore_label);
+    const bool in_range = is_class(given, channels.count);
+    const bool ignored = self.ignores(given);
     if (!in_range && !ignored) bad_label.report(given);
     const Index label = in_range ? static_cast<Index>(given) : 0;
     ComputeT weight = ignored ? 0 : class_weights ? class_weights[label] : 1;
@@ -6173,21 +8363,179 @@ struct ClassLoss {
     int rivals = 0;
     MARVIN_EACH_CHANNEL(c, channels) {
       const ComputeT value = channels.read(x, c);
-      const ComputeT target =
-          (c == label ? 1 - self.smoothing : 0) + self.smoothing / static_cast<ComputeT>(channels.count);
+      const LossTerm term = self.term(value, c == label, normaliser);
       rivals += c != label && !(value < of_label);  // A tie or a NaN is no win.
-      if (target > 0)
-        loss -= target * (self.from_logits ? normaliser.log_probability(value) : std::log(greater(value, +kTiny)));
-      if (!dx) continue;
-      const ComputeT slope = self.from_logits ? normaliser.probability(value) - target
-                             : value > kTiny  ? -target / value
-                                              : 0;
-      channels.put(dx, c, factor * slope);
+      loss += term.loss;
+      if (dx) channels.put(dx, c, factor * term.slope);
     }
     if (dx) channels.clear_padding(dx);
     loss = team.sum(loss);
     const bool correct = team.sum(rivals) < self.top_k && is_finite(of_label);
     if (team.member == 0) scores[team.row] = {weight * loss, 1, correct ? weight : 0, static_cast<ComputeT>(!ignored)};
+  }
+
+  static void connect(LossSettings& loss) {
+    const Shape& shape = loss.in[0]->shape;
+    const Value* weights = loss.in[2];
+    loss.require_label_map();
+    if (weights && weights->shape.count() != shape.count() && weights->shape.count() != shape.item_size()) {
+      fail("the weights ", quote(weights->name), " are ", weights->shape, "; they must match the prediction ", shape,
+           " or one item of it");
+    }
+    if (!loss.class_weights.empty() && std::ssize(loss.class_weights) != shape.channels()) {
+      fail("\"loss_weights\" has ", loss.class_weights.size(), " values for ", shape.channels(), " classes");
+    }
+    if (loss.top_k > shape.channels())
+      fail("\"top_k\" is ", loss.top_k, ", but there are ", shape.channels(), " classes");
+    if (const auto* softmax = producer_of<Softmax>(loss.in[0]); softmax && loss.is_multinomial()) {
+      loss.from_logits = true;
+      loss.in[0] = softmax->in[0];
+    }
+  }
+
+  static Value* score(const LossSettings& loss, Steps& steps) {
+    const auto& in = loss.in;
+    const Shape& shape = in[0]->shape;
+    const Grid grid = ChannelRows::grid(shape);
+    const ClassLoss self{.rows = ChannelRows(shape),
+                         .mode = loss.mode,
+                         .from_logits = loss.from_logits,
+                         .ignores = loss.ignored(),
+                         .smoothing = loss.label_smoothing,
+                         .top_k = loss.top_k,
+                         .weights_repeat = in[2] && in[2]->shape.count() != shape.count(),
+                         .factor = loss.factor(grid.rows)};
+    Value* class_weights = loss.class_weights.empty() ? nullptr : steps.graph.table(loss.class_weights);
+    Value* scores = steps.scratch(Format::array<RowScore>(grid.rows));
+    steps.teams<row>(grid, self, in[0], in[1], in[2], class_weights, LossSettings::loss_scale(steps),
+                     steps.gradient(in[0]), scores, loss.bad_label(shape.channels()));
+    return scores;
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/loss_contrastive.hpp ====================================================================================
+// The contrastive loss: draws similar pairs of items together, and pushes the others a margin apart.
+
+namespace marvin {
+
+struct ContrastiveLoss {
+  Index item_size = 0;
+  ComputeT margin = 1;
+  ComputeT factor = 1;
+
+  static MARVIN_HOST_DEVICE void pair(Team team, const ContrastiveLoss& self, In a, In b, In similarity,
+                                      const ComputeT* loss_scale, Out da, Out db, RowScore* scores) {
+    constexpr auto kGuard = static_cast<ComputeT>(1e-4);  // The original's, against dividing by a distance of zero.
+    const Index first = team.row * self.item_size + team.member;
+    const Index end = (team.row + 1) * self.item_size;
+    ComputeT squared = 0;
+    for (Index i = first; i < end; i += team.size) squared += (a[i] - b[i]) * (a[i] - b[i]);
+    squared = team.sum(squared);
+
+    const ComputeT distance = std::sqrt(squared);
+    const ComputeT shortfall = greater<ComputeT>(self.margin - distance, 0);
+    const ComputeT y = similarity[team.row];
+    if (team.member == 0) scores[team.row] = {(y * squared + (1 - y) * shortfall * shortfall) / 2, 1};
+
+    const ComputeT pull = scaled(self.factor, loss_scale) * (y - (1 - y) * shortfall / (distance + kGuard));
+    for (Index i = first; i < end; i += team.size) {
+      if (da) da.put(i, pull * (a[i] - b[i]));
+      if (db) db.put(i, pull * (b[i] - a[i]));
+    }
+  }
+
+  static void connect(LossSettings& loss) {
+    const Value* similarity = loss.in[2];
+    if (!similarity) fail("Contrastive takes 3 inputs: two embeddings and their similarity");
+    loss.require_same_shape(loss.in[1]);
+    if (similarity->shape.count() == loss.in[0]->shape.items()) return;
+    fail("the similarities ", quote(similarity->name), " are ", similarity->shape, "; the embeddings ",
+         loss.in[0]->shape, " need one for each item");
+  }
+
+  static Value* score(const LossSettings& loss, Steps& steps) {
+    const auto& in = loss.in;
+    const Grid grid{in[0]->shape.items(), in[0]->shape.item_size()};
+    Value* scores = steps.scratch(Format::array<RowScore>(grid.rows));
+    steps.teams<pair>(grid, ContrastiveLoss{grid.columns, loss.margin, loss.factor(grid.rows)}, in[0], in[1], in[2],
+                      LossSettings::loss_scale(steps), steps.gradient(in[0]), steps.gradient(in[1]), scores);
+    return scores;
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/loss_dice.hpp ===========================================================================================
+// The Dice loss: how little each class's probabilities overlap its labels, however rare the class is.
+
+namespace marvin {
+
+// For each item and class, with t the indicator of that class: 1 - (2 * sum(p * t) + 1) / (sum(p) + sum(t) + 1).
+struct DiceLoss {
+  using Sums = Lanes<ComputeT, 2>;  // Of p * t, and of p + t.
+
+  // The gradient of one item and class, where t is 1 and where it is 0.
+  struct Slopes {
+    ComputeT inside;
+    ComputeT outside;
+  };
+
+  ChannelRows rows{};
+  Divisor channels{};
+  Index first_class = 0;  // A single channel is the probability of label 1.
+  IgnoredLabel ignores{};
+
+  MARVIN_HOST_DEVICE bool is_inside(ComputeT label, Index channel) const {
+    return label == static_cast<ComputeT>(first_class + channel);
+  }
+
+  // A row is a position, and a column is an item and class.
+  static MARVIN_HOST_DEVICE Sums overlap(Cell cell, const DiceLoss& self, In x, In labels, Fault bad_label) {
+    const auto [item, channel] = self.channels.divide(cell.column);
+    const ComputeT label = labels[item * self.rows.positions + cell.row];
+    if (self.ignores(label)) return {};
+    if (!is_class(label, self.first_class + self.channels)) bad_label.report(label);
+    const ComputeT p = x(item, channel, cell.row);
+    return self.is_inside(label, channel) ? Sums{{p, p + 1}} : Sums{{0, p}};
+  }
+
+  static MARVIN_HOST_DEVICE void finish(const Summed<Sums>& sum, ComputeT factor, const ComputeT* loss_scale,
+                                        RowScore* scores, Slopes* slopes) {
+    const ComputeT size = sum.total[1] + 1;
+    const ComputeT dice = (2 * sum.total[0] + 1) / size;
+    const ComputeT unit = scaled(factor, loss_scale) / size;
+    scores[sum.column] = {1 - dice, 1};
+    slopes[sum.column] = {unit * (dice - 2), unit * dice};
+  }
+
+  static MARVIN_HOST_DEVICE void pass_back(Team team, const DiceLoss& self, const Slopes* slopes, In labels, Out dx) {
+    const Channels channels(team, self.rows);
+    const ComputeT label = labels[team.row];
+    MARVIN_EACH_CHANNEL(c, channels) {
+      const Slopes own = slopes[channels.item * channels.count + c];
+      channels.put(dx, c, self.ignores(label) ? 0 : self.is_inside(label, c) ? own.inside : own.outside);
+    }
+    channels.clear_padding(dx);
+  }
+
+  static void connect(LossSettings& loss) {
+    if (loss.in[2] || !loss.class_weights.empty()) fail("Dice takes probabilities and labels, and no weights");
+    loss.require_label_map();
+  }
+
+  static Value* score(const LossSettings& loss, Steps& steps) {
+    const auto& in = loss.in;
+    const Shape& shape = in[0]->shape;
+    const Grid grid{shape.positions(), shape.items() * shape.channels()};
+    const DiceLoss self{ChannelRows(shape), shape.channels(), shape.channels() == 1 ? 1 : 0, loss.ignored()};
+    Value* scores = steps.scratch(Format::array<RowScore>(grid.columns));
+    Value* slopes = steps.scratch(Format::array<Slopes>(grid.columns));
+    steps.sums(grid, steps.bind<overlap>(self, in[0], in[1], loss.bad_label(self.first_class + shape.channels())),
+               steps.bind<finish>(loss.factor(grid.columns), LossSettings::loss_scale(steps), scores, slopes));
+    if (Value* dx = steps.gradient(in[0])) steps.teams<pass_back>(ChannelRows::grid(shape), self, slopes, in[1], dx);
+    return scores;
   }
 };
 
@@ -6199,22 +8547,23 @@ struct ClassLoss {
 namespace marvin {
 
 struct PointwiseLoss {
-  enum class Kind : std::uint8_t { SmoothL1, Euclidean };
-
-  struct Term {
-    ComputeT loss;
-    ComputeT slope;
-  };
+  using Mode = LossSettings::Mode;
 
   ChannelRows rows{};
-  Kind kind = Kind::Euclidean;
+  Mode mode = Mode::Euclidean;
+  IgnoredLabel ignores{};
   ComputeT factor = 1;
 
-  // The weight multiplies the difference. The loss is the one that has the original's gradient.
-  MARVIN_HOST_DEVICE Term term(ComputeT x, ComputeT target, ComputeT weight) const {
-    if (weight == 0) return {0, 0};
+  MARVIN_HOST_DEVICE LossTerm term(ComputeT x, ComputeT target, ComputeT weight) const {
+    if (weight == 0 || ignores(target)) return {0, 0};
+    if (mode == Mode::SigmoidCrossEntropy) {
+      const ComputeT decay = std::exp(-std::abs(x));  // Unlike exp(-x), it cannot overflow.
+      const ComputeT probability = (x < 0 ? decay : 1) / (1 + decay);
+      return {weight * ((x < 0 ? 0 : x) - x * target + std::log1p(decay)), weight * (probability - target)};
+    }
+    // The weight multiplies the difference. The loss is the one that has the original's gradient.
     const ComputeT v = weight * (x - target);
-    if (kind == Kind::SmoothL1 && std::abs(v) >= 1) return {(2 * std::abs(v) - 1) / (2 * weight), v / std::abs(v)};
+    if (mode == Mode::SmoothL1 && std::abs(v) >= 1) return {(2 * std::abs(v) - 1) / (2 * weight), v / std::abs(v)};
     return {v * v / (2 * weight), v};
   }
 
@@ -6223,7 +8572,7 @@ struct PointwiseLoss {
     const Channels channels(team, self.rows);
     ComputeT loss = 0;
     MARVIN_EACH_CHANNEL(c, channels) {
-      const Term term =
+      const LossTerm term =
           self.term(channels.read(x, c), channels.read(target, c), weights ? channels.read(weights, c) : 1);
       loss += term.loss;
       if (dx) channels.put(dx, c, scaled(self.factor, loss_scale) * term.slope);
@@ -6231,6 +8580,21 @@ struct PointwiseLoss {
     if (dx) channels.clear_padding(dx);
     loss = team.sum(loss);
     if (team.member == 0) scores[team.row] = {loss, static_cast<ComputeT>(channels.count)};
+  }
+
+  static void connect(LossSettings& loss) {
+    loss.require_same_shape(loss.in[1]);
+    loss.require_same_shape(loss.in[2]);
+  }
+
+  static Value* score(const LossSettings& loss, Steps& steps) {
+    const auto& in = loss.in;
+    const Shape& shape = in[0]->shape;
+    const Grid grid = ChannelRows::grid(shape);
+    Value* scores = steps.scratch(Format::array<RowScore>(grid.rows));
+    steps.teams<row>(grid, PointwiseLoss{ChannelRows(shape), loss.mode, loss.ignored(), loss.factor(shape.count())},
+                     in[0], in[1], in[2], LossSettings::loss_scale(steps), steps.gradient(in[0]), scores);
+    return scores;
   }
 };
 
@@ -6241,84 +8605,41 @@ struct PointwiseLoss {
 
 namespace marvin {
 
-struct Loss : Layer {
-  enum class Mode : std::uint8_t { StableSoftmax, Multinomial, SmoothL1, Euclidean };
+struct Loss : LossSettings {
+  struct Family {
+    Layout prediction;
+    Layout others;
+    void (*connect)(LossSettings& loss);
+    Value* (*score)(const LossSettings& loss, Steps& steps);  // Writes the gradients too. Returns the RowScores.
+  };
 
-  Mode mode = Mode::StableSoftmax;
-  double loss_weight = 1;
-  std::vector<ComputeT> class_weights;
-  ClassLoss classes;
   Value* tally = nullptr;
 
-  void describe(Attributes& attributes) override {
-    attributes.choose("mode", mode,
-                      {"MultinomialLogistic_StableSoftmax", "MultinomialLogistic", "SmoothL1", "EuclideanSSE"},
-                      {.doc = "The kind of loss.", .required = "\"EuclideanSSE\""});
-    attributes.add("loss_weight", loss_weight, {.doc = "Multiplies the gradient, but not the reported loss."});
-    attributes.add("loss_weights", class_weights, {.doc = "Multinomial: a weight for each class."});
-    attributes.ignore({"stable_gradient"});
+  Family family() const {
+    if (has_accuracy()) return {Layout::Any, Layout::Dense, ClassLoss::connect, ClassLoss::score};
+    if (mode == Mode::Dice) return {Layout::Any, Layout::Dense, DiceLoss::connect, DiceLoss::score};
+    if (mode == Mode::Contrastive)
+      return {Layout::Dense, Layout::Dense, ContrastiveLoss::connect, ContrastiveLoss::score};
+    return {Layout::Any, Layout::Any, PointwiseLoss::connect, PointwiseLoss::score};
   }
 
-  bool has_classes() const { return mode <= Mode::Multinomial; }
-  Layout wants(std::size_t i) const override { return i > 0 && has_classes() ? Layout::Dense : Layout::Any; }
+  Layout wants(std::size_t i) const override { return i == 0 ? family().prediction : family().others; }
 
   void connect(Graph& graph) override {
     in.resize(3);
-    has_classes() ? connect_classes() : connect_pointwise();
+    check_keys();
+    family().connect(*this);
     tally = graph.model.shared(text("tally/", +graph.phase, '/', entry->index), Format::array<Tally>(1));
-    graph.meters.push_back({entry, loss_weight, has_classes(), tally});
+    graph.meters.push_back({entry, loss_weight, has_accuracy(), tally});
   }
 
-  void connect_classes() {
-    const Shape& shape = in[0]->shape;
-    if (in[1]->shape.count() != shape.items() * shape.positions() || in[1]->shape.items() != shape.items()) {
-      fail("the labels ", quote(in[1]->name), " are ", in[1]->shape, "; the prediction ", shape,
-           " needs one class number for each item and position");
-    }
-    classes.weights_repeat = in[2] && in[2]->shape.count() != shape.count();
-    if (classes.weights_repeat && in[2]->shape.count() != shape.item_size()) {
-      fail("the weights ", quote(in[2]->name), " are ", in[2]->shape, "; they must match the prediction ", shape,
-           " or one item of it");
-    }
-    if (!class_weights.empty() && std::ssize(class_weights) != shape.channels()) {
-      fail("\"loss_weights\" has ", class_weights.size(), " values for ", shape.channels(), " classes");
-    }
-    if (const auto* softmax = producer_of<Softmax>(in[0])) {
-      classes.from_logits = true;
-      in[0] = softmax->in[0];
-    }
-  }
-
-  void connect_pointwise() const {
-    for (const Value* other : {in[1], in[2]}) {
-      if (!other || other->shape.extended_to(kMaxRank) == in[0]->shape.extended_to(kMaxRank)) continue;
-      fail(quote(other->name), " is ", other->shape, ", but the prediction ", quote(in[0]->name), " is ", in[0]->shape);
-    }
-  }
-
-  // One kernel gives the loss and its gradient, so in training it waits until backward.
+  // The same steps give the loss and its gradient, so in training they wait until backward.
   void forward(Steps& steps) override {
     if (!steps.graph.trains()) backward(steps);
   }
 
   void backward(Steps& steps) override {
-    const Shape& shape = in[0]->shape;
-    const Grid grid = ChannelRows::grid(shape);
-    Value* scores = steps.scratch(Format::array<RowScore>(grid.rows));
-    Value* dx = steps.gradient(in[0]);
-    Value* scale = dx ? steps.graph.model.loss_scale() : nullptr;
-    const auto per = [&](Index count) { return static_cast<ComputeT>(loss_weight / static_cast<double>(count)); };
-    if (has_classes()) {
-      classes.rows = ChannelRows(shape);
-      classes.factor = per(grid.rows);
-      steps.teams<ClassLoss::row>(
-          grid, classes, in[0], in[1], in[2], class_weights.empty() ? nullptr : steps.graph.table(class_weights), scale,
-          dx, scores, text("label {} in ", quote(in[1]->name), " is not a whole number in 0..", shape.channels() - 1));
-    } else {
-      const auto kind = mode == Mode::SmoothL1 ? PointwiseLoss::Kind::SmoothL1 : PointwiseLoss::Kind::Euclidean;
-      steps.teams<PointwiseLoss::row>(grid, PointwiseLoss{ChannelRows(shape), kind, per(shape.count())}, in[0], in[1],
-                                      in[2], scale, dx, scores);
-    }
+    Value* scores = family().score(*this, steps);
     steps.begin(this, "tally");
     Scoring::add_to(tally, steps, scores, *in[0]);
   }
@@ -6326,15 +8647,485 @@ struct Loss : Layer {
 
 inline const Register<Loss> kLoss{
     "Loss",
-    {.doc = "Takes a prediction, its labels or targets, and optional weights. Every loss is a mean over the batch.",
+    {.doc = "Takes a prediction, its labels or targets, and optional weights. Contrastive takes two embeddings and "
+            "their similarity, 1 or 0. Dice takes probabilities and a label map; a single channel is the probability "
+            "of label 1. Hinge and sigmoid modes take raw scores. Every loss is a mean over the batch.",
      .min_inputs = 2,
      .max_inputs = 3,
      .outputs = LayerType::Outputs::None}};
 
 }  // namespace marvin
 
-// ==== layers/pooling.hpp =============================================================================================
-// Pooling: the maximum or the mean of each window.
+// ==== layers/lrn.hpp =================================================================================================
+// LRN: each number divided by a power of the sum of squares of its neighbours across channels.
+
+namespace marvin {
+
+struct LocalNorm {
+  int before = 0;  // Neighbours on each side.
+  int after = 0;
+  ComputeT factor = 0;  // alpha / local_size
+  ComputeT beta = 0;
+  ComputeT k = 1;
+  Index packs = 1;
+
+  // A pack's channels with kHalo more on each side, indexed from -kHalo. Those beyond the tensor are zero.
+  template <int kHalo>
+  struct Span {
+    ComputeT values[kLanes + 2 * kHalo];
+
+    MARVIN_HOST_DEVICE ComputeT& operator[](int lane) { return values[kHalo + lane]; }
+
+    MARVIN_HOST_DEVICE void load(PackIn x, Cell cell, Index packs) {
+      constexpr int kReach = (kHalo + kLanes - 1) / kLanes;
+      MARVIN_UNROLL
+      for (int step = -kReach; step <= kReach; ++step) {
+        const bool inside = cell.column + step >= 0 && cell.column + step < packs;
+        const Pack pack = x[cell.index + (inside ? step : 0)];
+        MARVIN_EACH_LANE(lane) {
+          const int at = step * kLanes + lane;
+          if (at >= -kHalo && at < kLanes + kHalo) (*this)[at] = inside ? pack[lane] : 0;
+        }
+      }
+    }
+  };
+
+  // The loop has fixed bounds, so that the span stays in registers.
+  template <int kHalo, class Channels>
+  MARVIN_HOST_DEVICE ComputeT base(Channels& x, int lane) const {
+    ComputeT squares = 0;
+    MARVIN_UNROLL
+    for (int d = -kHalo; d <= kHalo; ++d) {
+      if (d >= -before && d <= after) squares += x[lane + d] * x[lane + d];
+    }
+    return k + factor * squares;
+  }
+
+  static MARVIN_HOST_DEVICE ComputeT power(ComputeT base, ComputeT exponent) {
+#ifdef __CUDA_ARCH__
+    if constexpr (kMixedPrecision) return __powf(base, exponent);  // Its error is far below that of 16-bit storage.
+#endif
+    return std::exp2(exponent * std::log2(base));
+  }
+
+  template <int kHalo>
+  static MARVIN_HOST_DEVICE void forward(Cell cell, const LocalNorm& self, PackIn input, PackOut y) {
+    Span<kHalo> x;
+    x.load(input, cell, self.packs);
+    Pack result;
+    MARVIN_EACH_LANE(lane) result[lane] = x[lane] * power(self.base<kHalo>(x, lane), -self.beta);
+    y.put(cell, result);
+  }
+
+  template <int kHalo>
+  static MARVIN_HOST_DEVICE Pack backward(Cell cell, const LocalNorm& self, bool gates, PackIn input,
+                                          PackIn output_gradient, PackOut dx) {
+    Span<2 * kHalo> x;
+    Span<kHalo> dy;
+    x.load(input, cell, self.packs);
+    dy.load(output_gradient, cell, self.packs);
+    Span<kHalo> pulls;  // On each neighbour, per unit of that neighbour.
+    MARVIN_UNROLL
+    for (int lane = -kHalo; lane < kLanes + kHalo; ++lane) {
+      const ComputeT base = self.base<kHalo>(x, lane);
+      const ComputeT share = dy[lane] * power(base, -self.beta - 1);
+      pulls[lane] = share * x[lane];
+      dy[lane] = share * base;
+    }
+    Pack result;
+    MARVIN_EACH_LANE(lane) {
+      ComputeT pull = 0;
+      MARVIN_UNROLL
+      for (int d = -kHalo; d <= kHalo; ++d) {
+        if (d >= -self.after && d <= self.before) pull += pulls[lane + d];
+      }
+      result[lane] = gates && x[lane] <= 0 ? 0 : dy[lane] - 2 * self.factor * self.beta * x[lane] * pull;
+    }
+    dx.put(cell, result);
+    return result;
+  }
+};
+
+struct Lrn : Layer {
+  static constexpr int kUsualHalo = 2;
+  static constexpr int kWidestHalo = 8;
+
+  int mode = 0;
+  int size = 5;
+  double alpha = 1e-4;
+  ComputeT beta = 0.75;
+  ComputeT k = 1;
+
+  void describe(Attributes& attributes) override {
+    attributes.choose("mode", mode, {"CrossChannel"}, {.doc = "The only one."});
+    attributes.add("local_size", size, {.doc = "The channels in each sum.", .min = 1, .max = 2 * kWidestHalo});
+    attributes.add("alpha", alpha, {.doc = "The factor of the mean square.", .min = 0});
+    attributes.add("beta", beta, {.doc = "The exponent.", .min = 0.01});
+    attributes.add("k", k, {.doc = "The constant term.", .min = 1e-5});
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
+  LocalNorm norm() const {
+    return {(size - 1) / 2, size / 2, static_cast<ComputeT>(alpha / size), beta, k, in[0]->packs().columns};
+  }
+
+  void forward(Steps& steps) override {
+    size / 2 <= kUsualHalo ? steps.each<LocalNorm::forward<kUsualHalo>>(in[0]->packs(), norm(), in[0], out[0])
+                           : steps.each<LocalNorm::forward<kWidestHalo>>(in[0]->packs(), norm(), in[0], out[0]);
+  }
+
+  void backward(Steps& steps) override {
+    Value* dy = steps.gradient(out[0]);
+    if (size / 2 <= kUsualHalo)
+      return write_gated_gradient<LocalNorm::backward<kUsualHalo>>(steps, in[0], norm(), in[0]->rectified, in[0], dy);
+    steps.each<LocalNorm::backward<kWidestHalo>>(in[0]->packs(), norm(), false, in[0], dy, steps.gradient(in[0]));
+  }
+};
+
+inline const Register<Lrn> kLrn{
+    "LRN",
+    {.doc = "Local response normalisation: x * (k + alpha * the mean square of neighbouring channels) ^ -beta."}};
+
+}  // namespace marvin
+
+// ==== layers/lstm_cell.hpp ===========================================================================================
+// The arithmetic of one time step of an LSTM. A thread takes one unit of one stream.
+
+namespace marvin {
+
+// Rows are numbered t * streams + n. Grids have a column for each stored channel, so that padding gets its zeros.
+struct LstmCell {
+  enum Gate : std::uint8_t { kInput, kForget, kOutput, kCandidate, kGates };
+
+  // What one batch hands to the next. Batch b reads slot b % 2 and writes the other, so it can be run again.
+  struct State {
+    ComputeT h;
+    ComputeT c;
+  };
+
+  using Gates = Lanes<ComputeT, kGates>;
+
+  Index length = 1;
+  Index streams = 1;
+  Index units = 1;
+
+  MARVIN_HOST_DEVICE Index slot(Index batch, Cell cell) const {
+    return (batch % 2 * streams + cell.row) * units + cell.column;
+  }
+
+  static MARVIN_HOST_DEVICE ComputeT sigmoid(ComputeT x) { return 1 / (1 + std::exp(-x)); }
+
+  // `recalled` is each step's h of the step before, times its flag. `memory` is each step's c of the step before, and
+  // then the last c.
+  static MARVIN_HOST_DEVICE void resume(Cell cell, const LstmCell& self, const Index* batch, const State* carried,
+                                        In flags, Out recalled, ComputeT* memory) {
+    if (cell.column >= self.units) return recalled.put(cell.row, cell.column, 0, 0);
+    const State state = carried[self.slot(*batch, cell)];
+    recalled.put(cell.row, cell.column, 0, flags[cell.row] * state.h);
+    memory[cell.row * self.units + cell.column] = state.c;
+  }
+
+  static MARVIN_HOST_DEVICE void forward(Cell cell, const LstmCell& self, Index t, In from_input, In from_past,
+                                         In from_static, In flags, Gates* saved, ComputeT* memory, Out recalled,
+                                         Out output, const Index* batch, State* carried) {
+    const Index row = t * self.streams + cell.row;
+    const Index next = row + self.streams;
+    const bool is_last = t + 1 == self.length;
+    ComputeT h = 0;
+    if (cell.column < self.units) {
+      Gates gates;
+      MARVIN_UNROLL
+      for (int gate = 0; gate < kGates; ++gate) {
+        const Index channel = gate * self.units + cell.column;
+        const ComputeT sum = from_input(row, channel, 0) + from_past(cell.row, channel, 0) +
+                             (from_static ? from_static(cell.row, channel, 0) : 0);
+        gates[gate] = gate == kCandidate ? std::tanh(sum) : sigmoid(sum);
+      }
+      const Index at = row * self.units + cell.column;
+      const ComputeT c = flags[row] * gates[kForget] * memory[at] + gates[kInput] * gates[kCandidate];
+      h = gates[kOutput] * std::tanh(c);
+      memory[next * self.units + cell.column] = c;
+      if (saved) saved[at] = gates;
+      if (is_last) carried[self.slot(*batch + 1, cell)] = {h, c};
+    }
+    output.put(row, cell.column, 0, h);
+    if (!is_last) recalled.put(next, cell.column, 0, flags[next] * h);
+  }
+
+  // `d_recalled` and `d_memory` come from step t + 1. `d_sums` gets the gradient before the gates' activations.
+  static MARVIN_HOST_DEVICE void backward(Cell cell, const LstmCell& self, Index t, In flags, const Gates* saved,
+                                          const ComputeT* memory, In d_output, In d_recalled, ComputeT* d_memory,
+                                          Out d_sums) {
+    const Index row = t * self.streams + cell.row;
+    const Index next = row + self.streams;
+    if (cell.column >= self.units) {
+      if (cell.column > self.units) return;
+      for (Index channel = kGates * self.units; channel % kLanes != 0; ++channel) d_sums.put(row, channel, 0, 0);
+      return;
+    }
+    const bool is_last = t + 1 == self.length;
+    const Index at = row * self.units + cell.column;
+    const Gates gates = saved[at];
+    const ComputeT squashed = std::tanh(memory[next * self.units + cell.column]);
+    const ComputeT dh =
+        d_output(row, cell.column, 0) + (is_last ? 0 : flags[next] * d_recalled(cell.row, cell.column, 0));
+    ComputeT& passed_back = d_memory[cell.row * self.units + cell.column];
+    const ComputeT dc = dh * gates[kOutput] * (1 - squashed * squashed) + (is_last ? 0 : passed_back);
+    passed_back = dc * flags[row] * gates[kForget];
+    const Gates d_gates{{dc * gates[kCandidate], dc * flags[row] * memory[at], dh * squashed, dc * gates[kInput]}};
+    MARVIN_UNROLL
+    for (int gate = 0; gate < kGates; ++gate) {
+      const ComputeT y = gates[gate];
+      d_sums.put(row, gate * self.units + cell.column, 0,
+                 d_gates[gate] * (gate == kCandidate ? 1 - y * y : y * (1 - y)));
+    }
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/lstm.hpp ================================================================================================
+// LSTM: only the recurrent product is made step by step. Every other one covers all steps at once.
+
+namespace marvin {
+
+struct Lstm : Layer {
+  enum Input : std::uint8_t { kData, kFlags, kStatic, kWeight, kBias, kStaticWeight, kRecurrentWeight };
+
+  LstmCell cell;
+  ParameterSettings weight_settings;
+  ParameterSettings bias_settings{.filler = ParameterSettings::Filler::Constant, .lr_mult = 2};
+
+  Value* carried = nullptr;
+  Value* recalled = nullptr;
+  Value* memory = nullptr;
+  Value* saved = nullptr;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("num_output", cell.units,
+                   {.doc = "Hidden units.", .min = 1, .max = kMaxAxis / LstmCell::kGates, .required = "4"});
+    weight_settings.describe(attributes, "weight");
+    bias_settings.describe(attributes, "bias");
+    attributes.ignore({"debug_mode"});
+  }
+
+  Index rows() const { return cell.length * cell.streams; }
+  Index gate_count() const { return LstmCell::kGates * cell.units; }
+  Grid step_grid() const { return {cell.streams, out[0]->pitch}; }
+
+  double flops() const override {
+    const auto inputs = static_cast<double>(in[kData]->shape.count() + out[0]->shape.count() +
+                                            (in[kStatic] ? in[kStatic]->shape.count() : 0));
+    return 2 * inputs * static_cast<double>(gate_count());
+  }
+
+  void connect(Graph& graph) override {
+    in.resize(kRecurrentWeight + 1);
+    cell.length = in[kData]->shape.items();
+    cell.streams = in[kData]->shape.channels();
+    check_inputs();
+    const auto as_rows = [&](Value* value, Index count) {
+      return graph.derive(*this, {value}, Convert(Format::packed({count, value->shape.count() / count})));
+    };
+    const auto matrix = [&](const char* name, Index columns) {
+      return graph.parameter(*this, {.suffix = name,
+                                     .format = Linear::filters({gate_count(), columns}),
+                                     .settings = weight_settings,
+                                     .bare_name = true});
+    };
+    in[kData] = as_rows(in[kData], rows());
+    in[kWeight] = matrix("x_transform.weight", in[kData]->shape.channels());
+    in[kBias] = graph.parameter(*this, {.suffix = "x_transform.bias",
+                                        .format = Format::packed({1, gate_count()}),
+                                        .settings = bias_settings,
+                                        .file_shape = {gate_count()},
+                                        .bare_name = true});
+    if (in[kStatic]) {
+      in[kStatic] = as_rows(in[kStatic], cell.streams);
+      in[kStaticWeight] = matrix("W_xc_x_static.weight", in[kStatic]->shape.channels());
+    }
+    in[kRecurrentWeight] = matrix("transform.weight", cell.units);
+    out[0]->set(Format::packed({rows(), cell.units, 1}));
+    out[0]->field.clear();
+    carried = graph.model.shared(text("state/lstm/", +graph.phase, '/', entry->index, '/', share),
+                                 Format::dense({2, cell.streams, cell.units, 2}, kCompute));
+  }
+
+  void check_inputs() const {
+    const std::string sequence = text(quote(in[kData]->name), " is ", in[kData]->shape, ": ", cell.length, " steps of ",
+                                      cell.streams, " streams");
+    if (in[kFlags]->shape.count() != rows()) {
+      fail("the flags ", quote(in[kFlags]->name), " are ", in[kFlags]->shape, ", but need one number per step and ",
+           "stream, and ", sequence);
+    }
+    if (in[kStatic] && in[kStatic]->shape.items() != cell.streams) {
+      fail("the static input ", quote(in[kStatic]->name), " is ", in[kStatic]->shape, ", but needs an item per ",
+           "stream, and ", sequence);
+    }
+  }
+
+  // The rows of one time step.
+  Value* at_step(Steps& steps, Value* whole, Index t) const {
+    const Format part = Format::packed(whole->shape.with(0, cell.streams));
+    return steps.graph.part_of(whole, part, t * part.bytes());
+  }
+
+  static void multiply(Steps& steps, Unknown unknown, const OperandValues& values) {
+    if (values.result(unknown))
+      convolve(steps, unknown, {values.x->shape.items(), values.x->pitch, values.y->pitch}, values);
+  }
+
+  Value* gate_sums(Steps& steps, Index count) const { return steps.scratch(Format::packed({count, gate_count()})); }
+
+  void forward(Steps& steps) override {
+    Value* from_input = gate_sums(steps, rows());
+    Value* from_past = gate_sums(steps, cell.streams);
+    Value* from_static = in[kStatic] ? gate_sums(steps, cell.streams) : nullptr;
+    Value* clock = steps.graph.clock();
+    recalled = steps.scratch(*out[0]);
+    memory = steps.scratch(Format::dense({rows() + cell.streams, cell.units}, kCompute));
+    if (out[0]->needs_gradient) saved = steps.scratch(Format::dense({rows(), gate_count()}, kCompute));
+
+    multiply(steps, Unknown::Output, {in[kData], in[kWeight], from_input, in[kBias]});
+    multiply(steps, Unknown::Output, {in[kStatic], in[kStaticWeight], from_static});
+    steps.each<LstmCell::resume>(step_grid(), cell, clock, carried, in[kFlags], recalled, memory);
+    for (Index t = 0; t < cell.length; ++t) {
+      multiply(steps, Unknown::Output, {at_step(steps, recalled, t), in[kRecurrentWeight], from_past});
+      steps.each<LstmCell::forward>(step_grid(), cell, t, from_input, from_past, from_static, in[kFlags], saved, memory,
+                                    recalled, out[0], clock, carried);
+    }
+  }
+
+  static MARVIN_HOST_DEVICE Pack term(Cell cell, PackIn values) { return values[cell]; }
+
+  static void add_up_rows(Steps& steps, Value* values, Index count, Value* total) {
+    const Grid grid{count, values->packs().count() / count};
+    if (total) steps.sums(grid, steps.bind<term>(values), steps.bind<store_total>(total));
+  }
+
+  void backward(Steps& steps) override {
+    Value* d_sums = gate_sums(steps, rows());
+    Value* d_recalled = steps.scratch(Format::packed({cell.streams, cell.units}));
+    Value* d_memory = steps.scratch(Format::dense({cell.streams, cell.units}, kCompute));
+    for (Index t = cell.length - 1; t >= 0; --t) {
+      steps.each<LstmCell::backward>(step_grid(), cell, t, in[kFlags], saved, memory, steps.gradient(out[0]),
+                                     d_recalled, d_memory, d_sums);
+      if (t > 0) multiply(steps, Unknown::Input, {d_recalled, in[kRecurrentWeight], at_step(steps, d_sums, t)});
+    }
+    Value* d_static_sums =
+        steps.gradient(in[kStatic]) || steps.gradient(in[kStaticWeight]) ? gate_sums(steps, cell.streams) : nullptr;
+    add_up_rows(steps, d_sums, cell.length, d_static_sums);
+
+    steps.begin(this, "input gradient");
+    multiply(steps, Unknown::Input, {steps.gradient(in[kData]), in[kWeight], d_sums});
+    multiply(steps, Unknown::Input, {steps.gradient(in[kStatic]), in[kStaticWeight], d_static_sums});
+    steps.begin(this, "weight gradient");
+    add_up_rows(steps, d_sums, rows(), steps.gradient(in[kBias]));
+    multiply(steps, Unknown::Filter, {in[kData], steps.gradient(in[kWeight]), d_sums});
+    multiply(steps, Unknown::Filter, {recalled, steps.gradient(in[kRecurrentWeight]), d_sums});
+    multiply(steps, Unknown::Filter, {in[kStatic], steps.gradient(in[kStaticWeight]), d_static_sums});
+  }
+};
+
+inline const Register<Lstm> kLstm{
+    "LSTM",
+    {.doc = "Takes T steps of N streams as [T, N, ...]; flags [T, N, 1], where 0 starts a sequence and 1 continues it, "
+            "also from the batch before; and an optional static input [N, ...]. The output is [T*N, num_output, 1]. "
+            "Gradients stop at the start of a batch, and the flags get none.",
+     .min_inputs = 2,
+     .max_inputs = 3}};
+
+}  // namespace marvin
+
+// ==== layers/permute.hpp =============================================================================================
+// Permute: puts the axes in another order.
+
+namespace marvin {
+
+struct Permute : StridedLayer {
+  Shape order;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("order", order,
+                   {.doc = "For each axis of the output, the input's axis. 0 is the batch.",
+                    .min = 0,
+                    .required = "[0, 2, 3, 1]"});
+  }
+
+  void connect(Graph& /*graph*/) override {
+    const Shape& input = in[0]->shape;
+    Shape unchanged = input;
+    std::iota(unchanged.begin(), unchanged.end(), 0);
+    if (!std::is_permutation(order.begin(), order.end(), unchanged.begin(), unchanged.end())) {
+      fail("\"order\" is ", order, "; for the input ", input, " it must hold each of 0..", input.rank() - 1, " once");
+    }
+    Shape shape;
+    for (const Index axis : order) shape.push_back(input[axis]);
+    out[0]->set(Format::dense(shape, in[0]->element));
+    if (order != unchanged) out[0]->field.clear();
+    if (order[0] != 0) out[0]->source = nullptr;
+  }
+
+  StridedCopy copy(std::size_t /*output*/) const override { return {*in[0], *out[0], {}, order}; }
+};
+
+inline const Register<Permute> kPermute{"Permute", {.doc = "Puts the axes in another order."}};
+
+}  // namespace marvin
+
+// ==== layers/placeholder_data.hpp ====================================================================================
+// PlaceHolderData: a batch that a host program writes, or else a data set that --input or --shape supplies.
+
+namespace marvin {
+
+struct PlaceHolderData : DataLayer {
+  Shape shape;
+  std::string mean_file;
+
+  // The memory that a host program writes. It outlasts every plan.
+  static std::string key(Phase phase, const std::string& response) { return text("input/", +phase, '/', response); }
+
+  void describe(Attributes& attributes) override {
+    attributes.add("dim", shape,
+                   {.doc = "The shape of a batch.", .min = 1, .max = kMaxAxis, .required = "[1, 3, 227, 227]"});
+    attributes.add("file_mean", mean_file, {.doc = "For a host program. It is neither opened nor subtracted."});
+  }
+
+  Column open(Model& /*model*/, std::size_t output) override {
+    fail("--input gives no file for its output ", quote(entry->out[output]));
+  }
+
+  void connect(Graph& graph) override {
+    const Options& options = graph.model.options;
+    const auto is_input = [&](const std::string& name) { return options.inputs.contains(name); };
+    batch_size = shape.items();
+    if (given_shape(options) || std::any_of(entry->out.begin(), entry->out.end(), is_input))
+      return DataLayer::connect(graph);
+    shape.check_limits();
+    shape = shape.extended_to(2);
+    for (std::size_t i = 0; i < out.size(); ++i) {
+      if (!out[i]) continue;
+      out[i]->set(Format::dense(i == 0 ? shape : Shape{batch_size}.extended_to(shape.rank())));
+      out[i]->base = graph.model.shared(key(graph.data_phase, out[i]->name), *out[i]);
+      out[i]->field.resize(shape.spatial().size());
+    }
+  }
+
+  void forward(Steps& steps) override {
+    if (source) DataLayer::forward(steps);
+  }
+};
+
+inline const Register<PlaceHolderData> kPlaceHolderData{
+    "PlaceHolderData",
+    data_layer_type("A batch for a host program to write; zeros until then. Further outputs hold a number per item. "
+                    "With --input it serves that file in batches of dim[0].",
+                    Testing)};
+
+}  // namespace marvin
+
+// ==== layers/pooling_window.hpp ======================================================================================
+// The cells of a pooling window, and the windows of a cell.
 
 namespace marvin {
 
@@ -6342,6 +9133,8 @@ namespace marvin {
 struct Box {
   int first[kAxes];
   int end[kAxes];
+
+  MARVIN_HOST_DEVICE bool is_empty() const { return first[0] >= end[0] || first[1] >= end[1] || first[2] >= end[2]; }
 
   // The real cells of one window.
   static MARVIN_HOST_DEVICE Box read_by(const Window& window, const Point& out) {
@@ -6372,6 +9165,253 @@ struct Box {
   for (Point point{item, {(box).first[0]}}; (point).at[0] < (box).end[0]; ++(point).at[0]) \
     for ((point).at[1] = (box).first[1]; (point).at[1] < (box).end[1]; ++(point).at[1])    \
       for ((point).at[2] = (box).first[2]; (point).at[2] < (box).end[2]; ++(point).at[2])
+
+}  // namespace marvin
+
+// ==== layers/pooling_max.hpp =========================================================================================
+// Max pooling. Forward notes where each maximum came from, so backward never reads the large input.
+
+namespace marvin {
+
+// The largest of the packs seen so far, lane by lane, and the tap of each. The first wins a tie; NaN wins always.
+template <class Tap>
+struct Maximum {
+  Pack best;
+  Lanes<int, kLanes> taps;
+
+  MARVIN_HOST_DEVICE Maximum(const StoredPack<StorageT>& first, int tap) : best(first.unpacked()) {
+    MARVIN_EACH_LANE(lane) taps[lane] = tap;
+  }
+
+  MARVIN_HOST_DEVICE void take(const StoredPack<StorageT>& stored, int tap) {
+    const Pack values = stored.unpacked();
+    MARVIN_EACH_LANE(lane) {
+      if (values[lane] > best[lane] || values[lane] != values[lane]) best[lane] = values[lane], taps[lane] = tap;
+    }
+  }
+
+  MARVIN_HOST_DEVICE Pack values() const { return best; }
+  MARVIN_HOST_DEVICE int tap(int lane) const { return taps[lane]; }
+};
+
+// Taps are counted from 1. Zero passes no gradient.
+template <class Tap>
+struct alignas(sizeof(Tap) * kLanes) WinnersOf : Lanes<Tap, kLanes> {};
+
+// The sum of the gradients of the windows that a cell has won, lane by lane.
+template <class Tap>
+struct Winnings {
+  Pack sum{};
+
+  MARVIN_HOST_DEVICE void add(int tap, const WinnersOf<Tap>& stored_winners, const StoredPack<StorageT>& stored) {
+    const WinnersOf<Tap> winners = stored_winners;
+    const Pack dy = stored.unpacked();
+    MARVIN_EACH_LANE(lane) sum[lane] += winners[lane] == static_cast<Tap>(tap) ? dy[lane] : 0;
+  }
+
+  MARVIN_HOST_DEVICE Pack values() const { return sum; }
+};
+
+#if __CUDA_ARCH__ >= 800 && DATATYPE == 0
+__device__ inline Pack unpacked_pairs(const __half2* pairs) {
+  StoredPack<StorageT> stored;
+  memcpy(&stored, pairs, sizeof stored);
+  return stored.unpacked();
+}
+
+// Two lanes to an instruction, without conversions: overlapping windows are otherwise bound by arithmetic.
+template <>
+struct Maximum<std::uint8_t> {
+  static constexpr unsigned kBothHalves = 0x10001;
+
+  __half2 best[kLanes / 2];
+  unsigned taps[kLanes / 2];
+
+  __device__ Maximum(const StoredPack<StorageT> first, int tap) {
+    memcpy(static_cast<void*>(best), &first, sizeof best);
+    for (unsigned& pair : taps) pair = tap * kBothHalves;
+  }
+
+  __device__ void take(const StoredPack<StorageT> stored, int tap) {
+    __half2 pairs[kLanes / 2];
+    memcpy(static_cast<void*>(pairs), &stored, sizeof pairs);
+    MARVIN_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      const unsigned wins = __hgt2_mask(pairs[i], best[i]);
+      taps[i] = (tap * kBothHalves & wins) | (taps[i] & ~wins);
+      best[i] = __hmax2_nan(pairs[i], best[i]);
+    }
+  }
+
+  __device__ Pack values() const { return unpacked_pairs(best); }
+  __device__ int tap(int lane) const { return taps[lane / 2] >> 16 * (lane % 2) & 0xffff; }
+};
+
+// The tap numbers are compared as the last bits of halves.
+template <>
+struct Winnings<std::uint8_t> {
+  __half2 sum[kLanes / 2] = {};
+
+  __device__ void add(int tap, const WinnersOf<std::uint8_t>& winners, const StoredPack<StorageT> stored) {
+    const auto as_pair = [](unsigned bits) { return __builtin_bit_cast(__half2_raw, bits); };
+    constexpr unsigned kOne = 0x3c;
+    const uint2 words = *reinterpret_cast<const uint2*>(&winners);
+    const __half2 wanted = as_pair(__byte_perm(tap, kOne, 0x4040));
+    __half2 dy[kLanes / 2];
+    memcpy(static_cast<void*>(dy), &stored, sizeof dy);
+    MARVIN_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      const __half2 found = as_pair(__byte_perm(i < 2 ? words.x : words.y, kOne, i % 2 == 0 ? 0x4140 : 0x4342));
+      sum[i] = __hfma2(__heq2(found, wanted), dy[i], sum[i]);
+    }
+  }
+
+  __device__ Pack values() const { return unpacked_pairs(sum); }
+};
+#endif
+
+template <class Tap>
+struct MaxPool {
+  using Winners = WinnersOf<Tap>;
+
+  static MARVIN_HOST_DEVICE int tap_number(const Window& window, const Point& out, const Point& in) {
+    const auto along = [&](int axis) { return in.at[axis] - window.start(out, axis); };
+    return 1 + (along(0) * window.taps.size[1] + along(1)) * window.taps.size[2] + along(2);
+  }
+
+  // A window of a common size is unrolled, so that its loads overlap; a tap outside the input repeats the nearest
+  // inside. kSide 0 takes any window. With `gates`, a maximum that is not positive passes no gradient.
+  template <int kDepth, int kSide>
+  static MARVIN_HOST_DEVICE void find(Cell cell, const Window& window, int packs, bool gates,
+                                      const StoredPack<StorageT>* x, PackOut y, Winners* winners) {
+    const Point out = window.output.point(cell.row);
+    const Box box = Box::read_by(window, out);
+    if (box.is_empty()) {
+      if (winners) winners[cell] = {};
+      return y.put(cell, {});
+    }
+    x += out.item * window.input.positions * packs + cell.column;
+    const Point first{0, {box.first[0], box.first[1], box.first[2]}};
+    Maximum<Tap> maximum(x[window.input.row(first) * packs], tap_number(window, out, first));
+    const auto take = [&](const Point& in) {
+      maximum.take(x[window.input.row(in) * packs], tap_number(window, out, in));
+    };
+    if constexpr (kSide == 0) {
+      MARVIN_EACH_POINT(in, box, 0) take(in);
+    } else {
+      const auto along = [&](int axis, int step) { return lesser(box.first[axis] + step, box.end[axis] - 1); };
+      MARVIN_UNROLL
+      for (int i = 1; i < kDepth * kSide * kSide; ++i)
+        take({0, {along(0, i / kSide / kSide), along(1, i / kSide % kSide), along(2, i % kSide)}});
+    }
+    const Pack best = maximum.values();
+    y.put(cell, best);
+    if (!winners) return;
+    Winners found;
+    MARVIN_EACH_LANE(lane) found[lane] = static_cast<Tap>(gates && best[lane] <= 0 ? 0 : maximum.tap(lane));
+    winners[cell] = found;
+  }
+
+  // Each input cell asks the windows that hold it, of which there are at most kSide by kSide, unless that is 0.
+  template <int kSide>
+  static MARVIN_HOST_DEVICE void collect(Cell cell, const Window& window, int packs, const Winners* winners, PackIn dy,
+                                         PackOut dx) {
+    const Point in = window.input.point(cell.row);
+    const Box box = Box::covering(window, in);
+    const Index first = in.item * window.output.positions * packs + cell.column;
+    constexpr int kNoTap = -1;
+    winners += first;
+    dy.data += first * kLanes;
+    Winnings<Tap> sum;
+    const auto add = [&](const Point& out, bool inside) {
+      const Index at = Index{inside ? static_cast<int>(window.output.row(out)) : 0} * packs;
+      sum.add(inside ? tap_number(window, out, in) : kNoTap, winners[at], dy.stored(at));
+    };
+    if constexpr (kSide == 0) {
+      MARVIN_EACH_POINT(out, box, 0) add(out, true);
+    } else {
+      MARVIN_UNROLL
+      for (int i = 0; i < kSide * kSide; ++i) {
+        const Point out{0, {0, box.first[1] + i / kSide, box.first[2] + i % kSide}};
+        add(out, out.at[1] < box.end[1] && out.at[2] < box.end[2]);
+      }
+    }
+    dx.put(cell, sum.values());
+  }
+
+  // Windows that tile the input can each write their own cells.
+  static MARVIN_HOST_DEVICE void hand_out(Cell cell, const Window& window, int packs, const Winners* winners, PackIn dy,
+                                          PackOut dx) {
+    const Point out = window.output.point(cell.row);
+    const Box box = Box::read_by(window, out);
+    const Winners found = winners[cell];
+    const StoredPack<StorageT> values = dy.stored(cell);
+    MARVIN_EACH_POINT(in, box, out.item) {
+      Winnings<Tap> won;
+      won.add(tap_number(window, out, in), found, values);
+      dx.put(window.input.row(in) * packs + cell.column, won.values());
+    }
+  }
+
+  static MARVIN_HOST_DEVICE Pack passed_on(Cell cell, const Winners* winners, PackIn dy) {
+    const Winners found = winners[cell];
+    Pack values = dy[cell];
+    MARVIN_EACH_LANE(lane) values[lane] = found[lane] != 0 ? values[lane] : 0;
+    return values;
+  }
+
+  template <int kDepth, int kSide>
+  static Value* find_with(Steps& steps, const Window& window, Value* x, Value* y) {
+    const Grid grid = y->packs();
+    Value* winners = x->needs_gradient ? steps.scratch(Format::array<Winners>(grid.count())) : nullptr;
+    steps.each<find<kDepth, kSide>>(grid, window, grid.columns, x->rectified, x, y, winners);
+    return winners;
+  }
+
+  // Returns the winners, if backward needs them.
+  static Value* forward(Steps& steps, const Window& window, Value* x, Value* y) {
+    const Shape taps = window.taps.shape();
+    if constexpr (sizeof(Tap) == 1) {
+      if (taps == Shape{1, 2, 2}) return find_with<1, 2>(steps, window, x, y);
+      if (taps == Shape{1, 3, 3}) return find_with<1, 3>(steps, window, x, y);
+      if (taps == Shape{2, 2, 2}) return find_with<2, 2>(steps, window, x, y);
+    }
+    return find_with<0, 0>(steps, window, x, y);
+  }
+
+  static void backward(Steps& steps, const Window& window, Value* x, Value* y, Value* winners) {
+    Value* dy = steps.gradient(y);
+    Value* dx = steps.gradient(x);
+    const Index packs = x->packs().columns;
+    bool tiles = true;
+    Index overlap = 0;
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const int step = window.stride[axis];
+      tiles &= step == window.taps.size[axis] &&
+               window.output.size[axis] * step - window.padding[axis] >= window.input.size[axis];
+      overlap = greater(overlap, divide_up(window.taps.size[axis], step));
+    }
+    const bool flat = window.input.size[0] == 1 && window.output.size[0] == 1 && window.taps.positions < UINT8_MAX;
+    steps.gating(dx, [&] {
+      if (tiles) return steps.each<hand_out>(y->packs(), window, packs, winners, dy, dx);
+      if constexpr (sizeof(Tap) == 1) {
+        if (flat && overlap == 2) return steps.each<collect<2>>(x->packs(), window, packs, winners, dy, dx);
+        if (flat && overlap == 3) return steps.each<collect<3>>(x->packs(), window, packs, winners, dy, dx);
+      }
+      steps.each<collect<0>>(x->packs(), window, packs, winners, dy, dx);
+    });
+    // The pooled gradient has the same sum, and is several times smaller.
+    if (Value* bias = bias_gradient_behind(steps, x))
+      steps.sums<4>(y->packs(), steps.bind<passed_on>(winners, dy), steps.bind<store_total>(bias));
+  }
+};
+
+}  // namespace marvin
+
+// ==== layers/pooling.hpp =============================================================================================
+// Pooling: the maximum or the mean of each window.
+
+namespace marvin {
 
 struct Pooling : Layer {
   enum class Mode : std::uint8_t { Max, AverageInclude, AverageExclude };
@@ -6414,56 +9454,6 @@ struct Pooling : Layer {
     out[0]->field = field_through(window, in[0]->field);
   }
 
-  // Which tap of its window each maximum came from, counted from 1. Zero passes no gradient.
-  template <class Tap>
-  struct alignas(sizeof(Tap) * kLanes) Winners : Lanes<Tap, kLanes> {};
-
-  static MARVIN_HOST_DEVICE int tap_number(const Window& window, const Point& out, const Point& in) {
-    const auto along = [&](int axis) { return in.at[axis] - window.start(out, axis); };
-    return 1 + (along(0) * window.taps.size[1] + along(1)) * window.taps.size[2] + along(2);
-  }
-
-  // The first maximum wins. With `gates`, one that is not positive passes no gradient, as the ReLU before it would not.
-  template <class Tap>
-  static MARVIN_HOST_DEVICE void maximum(Cell cell, const Window& window, Index packs, bool gates, PackIn x, PackOut y,
-                                         Winners<Tap>* winners) {
-    const Point out = window.output.point(cell.row);
-    const Box box = Box::read_by(window, out);
-    Pack best{};
-    Lanes<int, kLanes> taps{};
-    bool first = true;
-    MARVIN_EACH_POINT(in, box, out.item) {
-      const Pack values = x[window.input.row(in) * packs + cell.column];
-      const int tap = tap_number(window, out, in);
-      MARVIN_EACH_LANE(lane) {
-        if (first || values[lane] > best[lane] || values[lane] != values[lane])
-          best[lane] = values[lane], taps[lane] = tap;
-      }
-      first = false;
-    }
-    y.put(cell, best);
-    if (!winners) return;
-    Winners<Tap> found;
-    MARVIN_EACH_LANE(lane) found[lane] = static_cast<Tap>(gates && best[lane] <= 0 ? 0 : taps[lane]);
-    winners[cell] = found;
-  }
-
-  template <class Tap>
-  static MARVIN_HOST_DEVICE void to_winners(Cell cell, const Window& window, Index packs, const Winners<Tap>* winners,
-                                            PackIn dy, PackOut dx) {
-    const Point in = window.input.point(cell.row);
-    const Box box = Box::covering(window, in);
-    Pack sum{};
-    MARVIN_EACH_POINT(out, box, in.item) {
-      const Index at = window.output.row(out) * packs + cell.column;
-      const Winners<Tap> found = winners[at];
-      const Pack values = dy[at];
-      const auto tap = static_cast<Tap>(tap_number(window, out, in));
-      MARVIN_EACH_LANE(lane) sum[lane] += found[lane] == tap ? values[lane] : 0;
-    }
-    dx.put(cell, sum);
-  }
-
   // Padding may count. The overhang that rounding up adds never does.
   static MARVIN_HOST_DEVICE ComputeT share_of_one_cell(const Window& window, const Point& out, Mode mode) {
     int cells = 1;
@@ -6496,29 +9486,25 @@ struct Pooling : Layer {
     dx.put(cell, sum);
   }
 
-  bool taps_fit_a_byte() const { return window.taps.positions <= UINT8_MAX; }
-
-  template <class Tap>
-  void find_maxima(Steps& steps) {
-    const Grid grid = out[0]->packs();
-    if (in[0]->needs_gradient) winners = steps.scratch(Format::array<Winners<Tap>>(grid.count()));
-    steps.each<maximum<Tap>>(grid, window, grid.columns, in[0]->rectified, in[0], out[0], winners);
-  }
+  bool has_few_taps() const { return window.taps.positions <= UINT8_MAX; }
 
   void forward(Steps& steps) override {
-    if (mode == Mode::Max) return taps_fit_a_byte() ? find_maxima<std::uint8_t>(steps) : find_maxima<int>(steps);
-    steps.each<average>(out[0]->packs(), window, out[0]->packs().columns, mode, in[0], out[0]);
+    if (mode != Mode::Max) {
+      steps.each<average>(out[0]->packs(), window, out[0]->packs().columns, mode, in[0], out[0]);
+    } else {
+      winners = has_few_taps() ? MaxPool<std::uint8_t>::forward(steps, window, in[0], out[0])
+                               : MaxPool<int>::forward(steps, window, in[0], out[0]);
+    }
   }
 
   void backward(Steps& steps) override {
-    Value* dy = steps.gradient(out[0]);
-    Value* dx = steps.gradient(in[0]);
-    const Grid grid = dx->packs();
-    if (mode != Mode::Max) return steps.each<spread>(grid, window, grid.columns, mode, dy, dx);
-    steps.gating(dx, [&] {
-      taps_fit_a_byte() ? steps.each<to_winners<std::uint8_t>>(grid, window, grid.columns, winners, dy, dx)
-                        : steps.each<to_winners<int>>(grid, window, grid.columns, winners, dy, dx);
-    });
+    if (mode != Mode::Max) {
+      steps.each<spread>(in[0]->packs(), window, in[0]->packs().columns, mode, steps.gradient(out[0]),
+                         steps.gradient(in[0]));
+    } else {
+      (has_few_taps() ? MaxPool<std::uint8_t>::backward : MaxPool<int>::backward)(steps, window, in[0], out[0],
+                                                                                  winners);
+    }
   }
 };
 
@@ -6528,278 +9514,477 @@ inline const Register<Pooling> kPooling{
 
 }  // namespace marvin
 
-// ==== cli/terminal.hpp ===============================================================================================
-// The command line's console: results on standard output; notices, and a progress bar, on standard error.
+// ==== layers/reshape.hpp =============================================================================================
+// Reshape: the same numbers in the same order, under another shape.
 
-namespace marvin::cli {
+namespace marvin {
 
-class Terminal : public Console {
- public:
-  Terminal() = default;
-  Terminal(const Terminal&) = delete;
-  Terminal& operator=(const Terminal&) = delete;
-  ~Terminal() override {
-    erase_bar();
-    std::fflush(stdout);
-    for (const auto& [number, action] : replaced_) ::sigaction(number, &action, nullptr);
+struct Reshape : Layer {
+  static constexpr Index kInferred = -1;
+
+  Shape shape;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("shape", shape,
+                   {.doc = "Every axis, the batch included. 0 copies the input's size; one -1 takes what is left.",
+                    .min = kInferred,
+                    .max = kMaxAxis,
+                    .required = "[0, -1, 1, 1]"});
   }
 
-  // From here on, the first Ctrl-C or SIGTERM asks the work to stop, and the second kills it.
-  void catch_signals() {
-    signalled_ = 0;
-    struct sigaction action{};
-    action.sa_handler = [](int number) { signalled_ = number; };
-    action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
-    for (const int number : {SIGINT, SIGTERM}) ::sigaction(number, &action, &replaced_[number]);
-  }
+  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
 
-  int signal_number() const { return replaced_.empty() ? 0 : signalled_.load(); }
-  bool stop_requested() override { return signal_number() != 0; }
-
-  void result(const std::string& content) override { print(stdout, content); }
-  void notice(const std::string& line) override { print(stderr, line + '\n'); }
-
-  void progress(const std::string& task, Index done, Index total, const std::string& detail) override {
-    const Clock::time_point now = Clock::now();
-    if (task != task_ || done < done_at_start_) {
-      if (!interactive_ && task.starts_with("Timing")) notice(task);
-      task_ = task, started_ = now, done_at_start_ = done;
+  Shape resolved(const Shape& input) const {
+    if (std::count(shape.begin(), shape.end(), kInferred) > 1) fail("\"shape\" ", shape, " has more than one -1");
+    Shape sizes = shape;
+    for (int axis = 0; axis < shape.rank(); ++axis) {
+      if (shape[axis] == 0 && axis >= input.rank()) {
+        fail("\"shape\" ", shape, " copies axis ", axis, ", which the input ", input, " does not have");
+      }
+      sizes[axis] = shape[axis] == 0 ? input[axis] : std::abs(shape[axis]);
     }
-    if (!interactive_ || (now - drawn_ < std::chrono::milliseconds(100) && !bar_.empty() && done < total)) return;
-    drawn_ = now;
-    constexpr Index kWidth = 20;
-    const Index filled = kWidth * done / greater<Index>(total, 1);
-    bar_ = text(task, " [", std::string(filled, '#'), std::string(kWidth - filled, '.'), "] ",
-                100 * done / greater<Index>(total, 1), '%');
-    if (done > done_at_start_) {
-      const double speed =
-          static_cast<double>(done - done_at_start_) / std::chrono::duration<double>(now - started_).count();
-      bar_ += text("  ", fixed_text(speed, 0), " items/s  ", detail, detail.empty() ? "" : "  ",
-                   clock_text(static_cast<double>(total - done) / speed), " left");
+    sizes.check_limits();
+    const auto inferred = std::find(shape.begin(), shape.end(), kInferred);
+    if (inferred != shape.end()) sizes[inferred - shape.begin()] = input.count() / sizes.count();
+    if (sizes.count() != input.count()) {
+      fail("\"shape\" ", shape, " does not fit the ", input.count(), " elements of the input ", input);
     }
-    draw_bar();
-    if (done == total) erase_bar(), bar_.clear();
+    return sizes;
   }
 
- private:
-  using Clock = std::chrono::steady_clock;
-
-  static std::string clock_text(double seconds) {
-    const auto whole = static_cast<Index>(seconds);
-    const auto two_digits = [](Index n) { return text(n / 10, n % 10); };
-    return text(whole / 3600, ':', two_digits(whole / 60 % 60), ':', two_digits(whole % 60));
+  void connect(Graph& /*graph*/) override {
+    out[0]->set(Format::dense(resolved(in[0]->shape), in[0]->element));
+    if (out[0]->shape != in[0]->shape) out[0]->field.clear();
   }
 
-  void print(std::FILE* stream, const std::string& content) {
-    erase_bar();
-    std::fwrite(content.data(), 1, content.size(), stream);
-    std::fflush(stream);
-    mid_line_ = !content.ends_with('\n');
-    draw_bar();
-  }
-
-  void draw_bar() const {
-    winsize size{};
-    const int columns = ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 120;
-    if (!bar_.empty() && !mid_line_) std::fprintf(stderr, "\r%.*s\x1b[K", columns - 1, bar_.c_str());
-  }
-
-  void erase_bar() const {
-    if (!bar_.empty() && !mid_line_) std::fputs("\r\x1b[K", stderr);
-  }
-
-  static inline std::atomic<int> signalled_{0};
-  std::map<int, struct sigaction> replaced_;
-  bool interactive_ = ::isatty(STDERR_FILENO) != 0;
-  bool mid_line_ = false;
-  std::string task_;
-  std::string bar_;
-  Index done_at_start_ = 0;
-  Clock::time_point started_;
-  Clock::time_point drawn_;
+  void forward(Steps& steps) override { Convert::move(steps, in[0], out[0]); }
+  void backward(Steps& steps) override { Convert::move(steps, steps.gradient(out[0]), steps.gradient(in[0])); }
 };
 
-}  // namespace marvin::cli
+inline const Register<Reshape> kReshape{"Reshape", {.doc = "Changes the shape, and keeps the order of the numbers."}};
 
-// ==== cli/arguments.hpp ==============================================================================================
-// The operands and options of one command.
+}  // namespace marvin
 
-namespace marvin::cli {
+// ==== layers/roi_pooling.hpp =========================================================================================
+// ROIPooling: max-pools boxes of any size to one size.
 
-struct UsageError : Error {
-  using Error::Error;
-};
+namespace marvin {
 
-inline Index whole_number(const std::string& digits, const std::string& what, Index largest = INT64_MAX) {
-  Index number = -1;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
-  if (error != std::errc() || end != digits.data() + digits.size() || number < 0 || number > largest) {
-    throw UsageError(text(what, " must be a whole number from 0, not ", quote(digits)));
-  }
-  return number;
-}
-
-struct Arguments {
-  std::shared_ptr<Terminal> terminal = std::make_shared<Terminal>();
-  Options options{.console = terminal};
-  Names operands{};
-  Names flags{};  // Those that were given.
-  Phase phase = Training;
-
-  bool has(const std::string& flag) const { return contains(flags, flag); }
-  std::string operand(std::size_t i) const { return i < operands.size() ? operands[i] : ""; }
-};
-
-inline std::pair<std::string, std::string> assignment(const std::string& written, const char* form) {
-  const std::size_t equals = written.find('=');
-  if (equals == std::string::npos || equals == 0) throw UsageError(text("expected ", form, ", not ", quote(written)));
-  return {written.substr(0, equals), written.substr(equals + 1)};
-}
-
-struct Flag {
-  const char* name;
-  const char* value;  // Null if it takes none.
-  const char* help;
-  void (*apply)(Arguments&, const std::string&) = nullptr;
-};
-
-inline const std::vector<Flag>& all_flags() {
-  static const std::vector<Flag> flags{
-      {"--device", "cpu|N[,N..]", "where to run, in place of the net file's \"GPU\"",
-       [](Arguments& a, const std::string& value) {
-         a.options.devices.assign(value == "cpu", Device::kCpu);
-         if (value == "cpu") return;
-         for (const std::string& id : split(value.empty() ? "," : value)) {
-           a.options.devices.push_back(static_cast<int>(whole_number(id, "--device, unless cpu,", INT32_MAX)));
-         }
-       }},
-      {"--set", "LAYER.KEY=VALUE", "override a key of a layer, or of train or test",
-       [](Arguments& a, const std::string& value) {
-         if (assignment(value, "--set LAYER.KEY=VALUE").first.find('.') == std::string::npos) {
-           throw UsageError("expected --set LAYER.KEY=VALUE, not " + quote(value));
-         }
-         a.options.overrides.push_back(value);
-       }},
-      {"--input", "RESPONSE=FILE", "feed a data response from a .npy or .tensor file",
-       [](Arguments& a, const std::string& value) {
-         const auto [response, file] = assignment(value, "--input RESPONSE=FILE");
-         a.options.inputs[response] = file;
-       }},
-      {"--shape", "RESPONSE=N,C,..", "feed a data response with random data of this shape",
-       [](Arguments& a, const std::string& value) {
-         const auto [response, sizes] = assignment(value, "--shape RESPONSE=N,C,H,W");
-         Shape& shape = a.options.shapes[response] = {};
-         for (const std::string& size : split(sizes)) shape.push_back(whole_number(size, "each size of --shape"));
-         shape.check_limits();
-         if (shape.empty() || shape.count() == 0) throw UsageError("--shape " + printable(value) + " is empty");
-       }},
-      {"--seed", "N", "fix every random draw",
-       [](Arguments& a, const std::string& value) { a.options.seed = whole_number(value, "--seed"); }},
-      {"--no-fuse", nullptr, "run each layer as written, with no rewrites",
-       [](Arguments& a, const std::string&) { a.options.fuse = false; }},
-      {"--deterministic", nullptr, "use only GPU plans that repeat bit for bit, chosen without timing",
-       [](Arguments& a, const std::string&) { a.options.deterministic = true; }},
-      {"--tf32", nullptr, "in a float build, let tensor cores round the inputs of products",
-       [](Arguments& a, const std::string&) { a.options.tf32 = true; }},
-      {"--phase", "train|test", "what to time (default: train)",
-       [](Arguments& a, const std::string& value) {
-         if (value != "train" && value != "test") throw UsageError("--phase is train or test, not " + quote(value));
-         a.phase = value == "train" ? Training : Testing;
-       }},
-      {"--json", nullptr, "print JSON"},
+struct RoiPooling : Layer {
+  struct Sizes {
+    Extent input;
+    Extent pooled;
+    Index packs;
   };
-  return flags;
-}
 
-// `allowed` names the flags that this command takes.
-inline void parse(const Names& words, const Names& allowed, Arguments& arguments) {
-  for (auto word = words.begin(); word != words.end(); ++word) {
-    if (!word->starts_with("--")) {
-      arguments.operands.push_back(*word);
-      continue;
+  // A box in the cells of the features, cut into bins.
+  struct Region {
+    int item = 0;
+    int corner[kAxes] = {0, 0, 0};
+    ComputeT bin[kAxes] = {1, 1, 1};
+    int limit[kAxes] = {1, 1, 1};  // Where its last bin ends.
+
+    MARVIN_HOST_DEVICE int first(int axis, int q) const {
+      return corner[axis] + static_cast<int>(std::floor(static_cast<ComputeT>(q) * bin[axis]));
     }
-    const std::size_t equals = word->find('=');
-    const std::string name = word->substr(0, equals);
-    if (!contains(allowed, name)) throw UsageError("unknown option " + quote(name) + nearest_hint(name, allowed));
-    const Flag& flag =
-        *std::find_if(all_flags().begin(), all_flags().end(), [&](const Flag& f) { return f.name == name; });
-    if (!flag.value && equals != std::string::npos) throw UsageError(name + " takes no value");
-    if (flag.value && equals == std::string::npos && word + 1 == words.end())
-      throw UsageError(text(name, " needs ", flag.value));
-    const std::string value = !flag.value ? "" : equals != std::string::npos ? word->substr(equals + 1) : *++word;
-    if (flag.apply) flag.apply(arguments, value);
-    arguments.flags.push_back(name);
-  }
-}
 
-}  // namespace marvin::cli
-
-// ==== cli/layers_command.hpp =========================================================================================
-// marvin layers: the reference page, or the same as JSON, from the layers' own attribute lists.
-
-namespace marvin::cli {
-
-template <class Described>
-std::vector<Attributes::Entry> entries_of(Described&& described) {
-  Attributes attributes;
-  described.describe(attributes);
-  return attributes.entries();
-}
-
-inline std::string attribute_table(const std::vector<Attributes::Entry>& entries) {
-  if (entries.empty()) return "";
-  std::string table = "\n| Key | Value | Default | Meaning |\n|---|---|---|---|\n";
-  for (const auto& [key, kind, default_value, rule, choices] : entries) {
-    table += text("| `", key, rule.alias ? text("` or `", rule.alias) : "", "` | ",
-                  choices.empty() ? kind : '`' + join(choices, "`, `") + '`', " | ",
-                  rule.required ? "required" : '`' + default_value + '`', " | ", rule.doc, " |\n");
-  }
-  return table;
-}
-
-inline std::string reference_page() {
-  std::string page = text(
-      "# Layers and settings\n\n`marvin layers` prints this page from the code. [net-files.md](net-files.md) gives the "
-      "syntax and the "
-      "rules that all layers share.\n\n## The train block\n",
-      attribute_table(entries_of(TrainSettings())), "\n## The test block\n", attribute_table(entries_of(RunSettings())),
-      "\n## Every layer\n", attribute_table(entries_of(LayerEntry())));
-  for (const auto& [name, type] : layer_types()) {
-    const char* phase = type.phase == Training  ? " Its default phase is Training."
-                        : type.phase == Testing ? " Its default phase is Testing."
-                                                : "";
-    page += text("\n## ", name, "\n\n", type.doc, phase, '\n', attribute_table(entries_of(*type.make())));
-  }
-  return page;
-}
-
-inline std::string registry_json() {
-  constexpr std::array<const char*, 3> kOutputs{"each", "none", "many"};
-  Names types;
-  for (const auto& [name, type] : layer_types()) {
-    Names attributes;
-    for (auto [key, kind, default_value, rule, choices] : entries_of(*type.make())) {
-      for (std::string& choice : choices) choice = json_string(choice);
-      attributes.push_back(text(R"({"key": )", json_string(key), R"(, "kind": )", json_string(kind), R"(, "default": )",
-                                rule.required ? "null" : default_value, R"(, "required": )",
-                                rule.required ? "true" : "false", R"(, "example": )",
-                                rule.required ? rule.required : "null", R"(, "choices": [)", join(choices),
-                                R"(], "doc": )", json_string(rule.doc), '}'));
+    MARVIN_HOST_DEVICE int end(int axis, int q) const {
+      return corner[axis] + static_cast<int>(std::ceil(static_cast<ComputeT>(q + 1) * bin[axis]));
     }
-    types.push_back(text(R"({"type": )", json_string(name), R"(, "doc": )", json_string(type.doc), R"(, "inputs": [)",
-                         type.min_inputs, ", ", type.max_inputs, R"(], "outputs": ")",
-                         kOutputs[static_cast<int>(type.outputs)], "\", \"attributes\": [\n  ",
-                         join(attributes, ",\n  "), "]}"));
+
+    MARVIN_HOST_DEVICE bool holds(const Point& in) const {
+      bool inside = in.item == item;
+      MARVIN_UNROLL
+      for (int axis = 0; axis < kAxes; ++axis)
+        inside = inside && in.at[axis] >= corner[axis] && in.at[axis] < limit[axis];
+      return inside;
+    }
+
+    MARVIN_HOST_DEVICE Box cells_of(const Point& out, const Extent& input) const {
+      Box box{};
+      MARVIN_UNROLL
+      for (int axis = 0; axis < kAxes; ++axis) {
+        box.first[axis] = greater(first(axis, out.at[axis]), 0);
+        box.end[axis] = lesser<int>(end(axis, out.at[axis]), input.size[axis]);
+      }
+      return box;
+    }
+
+    MARVIN_HOST_DEVICE Box bins_holding(const Point& in, const Extent& pooled) const {
+      Box box{};
+      MARVIN_UNROLL
+      for (int axis = 0; axis < kAxes; ++axis) {
+        for (int q = 0; q < pooled.size[axis]; ++q) {
+          box.first[axis] += end(axis, q) <= in.at[axis];
+          box.end[axis] += first(axis, q) <= in.at[axis];
+        }
+      }
+      return box;
+    }
+  };
+
+  // The position that each maximum came from, counted from 1. Zero passes no gradient.
+  struct alignas(16) Winners : Lanes<int, kLanes> {};
+
+  Shape shape;
+  ComputeT spatial_scale = 1;
+
+  Sizes sizes{};
+  Value* regions = nullptr;
+  Value* winners = nullptr;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("shape", shape,
+                   {.doc = "The pooled size of each spatial axis.", .min = 1, .max = 1 << 16, .required = "[2, 3]"});
+    attributes.add("spatial_scale", spatial_scale,
+                   {.doc = "Turns the boxes' coordinates into cells of the features.", .min = 0, .required = "0.5"});
   }
-  return '[' + join(types, ",\n") + "]\n";
-}
 
-inline int layers(Arguments& arguments) {
-  arguments.terminal->result(arguments.has("--json") ? registry_json() : reference_page());
-  return 0;
-}
+  Layout wants(std::size_t i) const override { return i == 0 ? Layout::Packed : Layout::Dense; }
 
-}  // namespace marvin::cli
+  void connect(Graph& /*graph*/) override {
+    const Shape& input = in[0]->shape;
+    const Shape& boxes = in[1]->shape;
+    if (shape.rank() != input.spatial().rank()) {
+      fail("\"shape\" is ", shape, ", but the input ", input, " has ", input.spatial().rank(), " spatial axes");
+    }
+    if (boxes.item_size() != 1 + 2 * shape.rank()) {
+      fail("the boxes ", quote(in[1]->name), " are ", boxes, "; each needs ", 1 + 2 * shape.rank(),
+           " values: an item, then a first and a last cell for each spatial axis");
+    }
+    out[0]->set(Format::packed({boxes.items(), input.channels(), shape}));
+    out[0]->source = in[1]->source;
+    out[0]->field.clear();
+    sizes = {Extent(input.spatial()), Extent(shape), out[0]->pitch / kLanes};
+  }
+
+  static MARVIN_HOST_DEVICE void locate(Index box, const Extent& pooled, int rank, Index items, ComputeT scale,
+                                        In boxes, Region* regions, Fault bad_item, Fault bad_coordinate) {
+    Index next = box * (1 + 2 * rank);
+    const double item = boxes[next++];
+    const bool exists = item > -1 && item < static_cast<double>(items);
+    if (!exists) bad_item.report(item);
+    Region region{exists ? static_cast<int>(item) : 0};
+    for (int axis = kAxes - rank; axis < kAxes; ++axis) {
+      region.corner[axis] = cell_at(boxes[next++], scale, bad_coordinate);
+      const int length = greater(cell_at(boxes[next++], scale, bad_coordinate) - region.corner[axis] + 1, 1);
+      region.bin[axis] = static_cast<ComputeT>(length) / static_cast<ComputeT>(pooled.size[axis]);
+      region.limit[axis] = region.end(axis, pooled.size[axis] - 1);
+    }
+    regions[box] = region;
+  }
+
+  static MARVIN_HOST_DEVICE int cell_at(ComputeT coordinate, ComputeT scale, Fault bad_coordinate) {
+    constexpr ComputeT kFarthest = 1 << 29;  // Keeps the sums of coordinates within an int.
+    const ComputeT cell = std::round(coordinate * scale);
+    if (std::abs(cell) <= kFarthest) return static_cast<int>(cell);
+    bad_coordinate.report(coordinate);
+    return 0;
+  }
+
+  static MARVIN_HOST_DEVICE int position_number(const Extent& input, Point in) {
+    in.item = 0;
+    return 1 + static_cast<int>(input.row(in));
+  }
+
+  static MARVIN_HOST_DEVICE void maximum(Cell cell, const Sizes& sizes, const Region* regions, PackIn x, PackOut y,
+                                         Winners* winners) {
+    const Point out = sizes.pooled.point(cell.row);
+    const Region region = regions[out.item];
+    const Box box = region.cells_of(out, sizes.input);
+    Pack best{};
+    Winners found{};
+    MARVIN_EACH_POINT(in, box, region.item) {
+      const Pack values = x[sizes.input.row(in) * sizes.packs + cell.column];
+      const int position = position_number(sizes.input, in);
+      MARVIN_EACH_LANE(lane) {
+        const bool wins = found[lane] == 0 || values[lane] > best[lane] || values[lane] != values[lane];
+        if (wins) best[lane] = values[lane], found[lane] = position;
+      }
+    }
+    y.put(cell, best);
+    if (winners) winners[cell] = found;
+  }
+
+  // Boxes overlap, so each cell gathers from all of them: the sum is repeatable, as atomic additions would not be.
+  static MARVIN_HOST_DEVICE void to_winners(Cell cell, const Sizes& sizes, Index boxes, const Region* regions,
+                                            const Winners* winners, PackIn dy, PackOut dx) {
+    const Point in = sizes.input.point(cell.row);
+    const int position = position_number(sizes.input, in);
+    Pack sum{};
+    for (Index box = 0; box < boxes; ++box) {
+      if (!regions[box].holds(in)) continue;
+      const Box bins = regions[box].bins_holding(in, sizes.pooled);
+      MARVIN_EACH_POINT(out, bins, box) {
+        const Index at = sizes.pooled.row(out) * sizes.packs + cell.column;
+        const Winners found = winners[at];
+        const Pack values = dy[at];
+        MARVIN_EACH_LANE(lane) sum[lane] += found[lane] == position ? values[lane] : 0;
+      }
+    }
+    dx.put(cell, sum);
+  }
+
+  void forward(Steps& steps) override {
+    const Index boxes = in[1]->shape.items();
+    const Index items = in[0]->shape.items();
+    regions = steps.scratch(Format::array<Region>(boxes));
+    steps.each<locate>(
+        {boxes}, sizes.pooled, shape.rank(), items, spatial_scale, in[1], regions,
+        text("a box in ", quote(in[1]->name), " names item {}, outside the batch's 0..", items - 1),
+        text("a box in ", quote(in[1]->name), " has the coordinate {}, which is too large or not a number"));
+    if (in[0]->needs_gradient) winners = steps.scratch(Format::array<Winners>(out[0]->packs().count()));
+    steps.each<maximum>(out[0]->packs(), sizes, regions, in[0], out[0], winners);
+  }
+
+  void backward(Steps& steps) override {
+    Value* dx = steps.gradient(in[0]);
+    if (dx)
+      steps.each<to_winners>(dx->packs(), sizes, in[1]->shape.items(), regions, winners, steps.gradient(out[0]), dx);
+  }
+};
+
+inline const Register<RoiPooling> kRoiPooling{
+    "ROIPooling",
+    {.doc = "Takes features and boxes, and max-pools each box to one size. A box is an item of the batch, then the "
+            "first and last cell of each spatial axis: [item, h0, h1, w0, w1] in 2D. An empty bin gives 0.",
+     .min_inputs = 2,
+     .max_inputs = 2}};
+
+}  // namespace marvin
+
+// ==== layers/sequence_generation.hpp =================================================================================
+// SequenceGeneration: feeds a net the symbol that it has just found likeliest, and prints the text.
+
+namespace marvin {
+
+struct SequenceGeneration : Layer {
+  struct Printer : Feed {
+    Model& model;
+    const SequenceGeneration& layer;
+
+    Printer(Model& owner, const SequenceGeneration& generation) : model(owner), layer(generation) {}
+
+    void after_batch(Index batch) override {
+      const auto letter = static_cast<char>(static_cast<int>(layer.letters[fetch<Index>(model.device, *layer.chosen)]));
+      model.console().result(text(letter, (batch + 1) % layer.length == 0 ? "\n" : ""));
+    }
+  };
+
+  std::string letters_file;
+  Index length = 1;
+  Index first_symbol = 0;
+  std::string result;
+
+  Record letters;
+  Source* source = nullptr;
+  Value* chosen = nullptr;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("map2char", letters_file,
+                   {.doc = "A file with the character of each symbol.", .required = "\"map2char.tensor\""});
+    attributes.add("length", length, {.doc = "The symbols to generate.", .min = 1, .required = "1000"});
+    attributes.add("seed", first_symbol, {.doc = "The number of the first symbol.", .min = 0, .required = "0"});
+    attributes.add("result", result, {.doc = "The response that scores the next symbol.", .required = "\"prob\""});
+    attributes.ignore({"temperature", "random"});
+  }
+
+  Names feedback() const override { return {result}; }
+
+  void connect(Graph& graph) override {
+    const Options& options = graph.model.options;
+    if (out.size() != 2) fail("it takes two outputs, the symbol and the flag, but \"out\" has ", out.size());
+    if (options.inputs.contains(entry->out[0]) || options.inputs.contains(entry->out[1]))
+      fail("its outputs come from the net, so --input cannot replace them");
+    if (options.shapes.contains(entry->out[0])) {
+      letters.shape = options.shapes.at(entry->out[0]);
+    } else {
+      letters = read_tensor(graph.model.file.locate(letters_file));
+      if (about(letters.element).size != 1)
+        fail(quote(letters_file), " holds ", about(letters.element).name, " numbers, not characters");
+      graph.feeds.push_back(std::make_unique<Printer>(graph.model, *this));
+    }
+    const Index symbols = letters.shape.count();
+    if (first_symbol >= symbols) fail("\"seed\" is ", first_symbol, ", but there are only ", symbols, " symbols");
+    source = &graph.sources.emplace_back(Source{entry, length, 1, graph.add_value(Format::array<Index>(1))});
+    chosen = graph.lasting(Format::array<Index>(1));
+    for (const int i : {0, 1}) {
+      if (!out[i]) continue;
+      out[i]->set(Format::dense({1, 1, i == 0 ? symbols : 1}));
+      out[i]->source = source;
+    }
+  }
+
+  // The lowest number among equals.
+  static MARVIN_HOST_DEVICE Index likeliest(const Team& team, In scores, Index symbols) {
+    Index best = 0;
+    for (Index i = team.member; i < symbols; i += team.size) best = scores[i] > scores[best] ? i : best;
+    const ComputeT score = scores[best];
+    return -team.max(score == team.max(score) ? -best : 1 - symbols);
+  }
+
+  static MARVIN_HOST_DEVICE void choose(Team team, Index symbols, Index first, Index length, const Index* batch,
+                                        In scores, Out one_hot, Out flag, Index* chosen, Index* real_items) {
+    const bool continues = *batch % length != 0;
+    const Index symbol = continues ? likeliest(team, scores, symbols) : first;
+    for (Index i = team.member; one_hot && i < symbols; i += team.size) one_hot.put(i, i == symbol);
+    if (team.member != 0) return;
+    if (flag) flag.put(0, continues);
+    *chosen = symbol;
+    *real_items = 1;
+  }
+
+  void forward(Steps& steps) override {
+    Value* scores = steps.graph.kept.at(result);
+    const Index symbols = letters.shape.count();
+    if (scores->shape.count() < symbols)
+      fail("the result ", quote(result), " is ", scores->shape, ", too few scores for ", symbols, " symbols");
+    steps.teams<choose>({1, symbols}, symbols, first_symbol, length, steps.graph.clock(), scores, out[0], out[1],
+                        chosen, source->real_items);
+  }
+};
+
+inline const Register<SequenceGeneration> kSequenceGeneration{
+    "SequenceGeneration",
+    data_layer_type("Generates text greedily and prints it. Its outputs suit an LSTM: the last symbol, one-hot as "
+                    "[1, 1, symbols], and a flag that is 0 at the first step.",
+                    TrainingTesting)};
+
+}  // namespace marvin
+
+// ==== layers/slice.hpp ===============================================================================================
+// Slice: cuts one input into consecutive parts.
+
+namespace marvin {
+
+struct Slice : StridedLayer {
+  int axis = 1;
+  Shape sizes;
+  std::vector<Shape> starts;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("axis", axis, {.doc = "The axis to cut: 0 is the batch, 1 the channels.", .min = 0});
+    attributes.add("sizes", sizes,
+                   {.doc = "Each output's size along it. Equal parts by default.", .min = 1, .max = kMaxAxis});
+  }
+
+  void connect(Graph& /*graph*/) override {
+    const Shape& input = in[0]->shape;
+    const Index parts = std::ssize(out);
+    if (axis >= input.rank()) fail("\"axis\" is ", axis, ", but the input ", input, " has ", input.rank(), " axes");
+    if (sizes.empty() && input[axis] % parts != 0) {
+      fail("axis ", axis, " of the input ", input, " has no ", parts, " equal parts; give \"sizes\"");
+    }
+    if (sizes.empty()) sizes.assign(parts, input[axis] / parts);
+    if (sizes.rank() != parts) fail("\"sizes\" is ", sizes, ", but it has ", parts, " outputs");
+    if (std::accumulate(sizes.begin(), sizes.end(), Index{0}) != input[axis]) {
+      fail("\"sizes\" ", sizes, " must add up to ", input[axis], ", the size of axis ", axis, " of the input ", input);
+    }
+    Shape start;
+    start.resize(input.rank());
+    for (Index i = 0; i < parts; start[axis] += sizes[i++]) {
+      connect_block(*out[i], input.with(axis, sizes[i]), starts.emplace_back(start));
+      if (axis == 0 && parts > 1) out[i]->source = nullptr, out[i]->field.clear();  // Its rows are not the batch's.
+    }
+  }
+
+  StridedCopy copy(std::size_t output) const override { return {*in[0], *out[output], starts[output]}; }
+};
+
+inline const Register<Slice> kSlice{
+    "Slice",
+    {.doc = "Cuts its input along one axis, into one part for each output.", .outputs = LayerType::Outputs::Many}};
+
+}  // namespace marvin
+
+// ==== layers/upsample.hpp ============================================================================================
+// Upsample: enlarges the spatial axes by whole factors.
+
+namespace marvin {
+
+struct Upsample : Layer {
+  enum class Mode : std::uint8_t { Nearest, Linear };
+
+  Mode mode = Mode::Nearest;
+  Shape scale{2};
+  Window window;  // Slides over the large tensor: each window holds the cells that one small cell contributes to.
+
+  void describe(Attributes& attributes) override {
+    attributes.choose("mode", mode, {"nearest", "linear"},
+                      {.doc = "Linear interpolates between cell centres, as PyTorch's align_corners=False does."});
+    attributes.add("scale", scale,
+                   {.doc = "A whole factor for each spatial axis, or one for all.", .min = 1, .max = 512});
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
+
+  void connect(Graph& /*graph*/) override {
+    const Shape& input = in[0]->shape;
+    const Shape spatial = input.spatial();
+    if (scale.rank() != 1 && scale.rank() != spatial.rank()) {
+      fail("\"scale\" is ", scale, ", but the input has ", spatial.rank(), " spatial axes: ", spatial);
+    }
+    WindowSettings settings{.stride = scale, .padding = {}};
+    for (const Index factor : scale) {
+      settings.padding.push_back(mode == Mode::Linear ? factor / 2 : 0);
+      settings.size.push_back(factor + 2 * settings.padding.back());
+    }
+    window = settings.over(spatial, WindowSettings::Sizing::Transposed);
+    out[0]->set(Format::packed({input.items(), input.channels(), window.input.shape(spatial.rank())}));
+    out[0]->field.clear();
+  }
+
+  // Falls linearly with the distance between the cells' centres. Beyond the outermost centres it stays 1.
+  static MARVIN_HOST_DEVICE ComputeT weight(const Window& window, const Point& small, const Point& large) {
+    ComputeT product = 1;
+    ComputeT peak = 1;
+    MARVIN_UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const int factor = window.stride[axis];
+      const int half_cells = 2 * (large.at[axis] - small.at[axis] * factor) + 1 - factor;
+      const bool outermost = small.at[axis] == (half_cells < 0 ? 0 : window.output.size[axis] - 1);
+      product *= static_cast<ComputeT>(2 * factor - (outermost ? 0 : greater(half_cells, -half_cells)));
+      peak *= static_cast<ComputeT>(2 * factor);
+    }
+    return product * (1 / peak);
+  }
+
+  static MARVIN_HOST_DEVICE void enlarge(Cell cell, const Window& window, Index packs, Mode mode, PackIn x, PackOut y) {
+    const Point large = window.input.point(cell.row);
+    const Box box = Box::covering(window, large);
+    Pack sum{};
+    MARVIN_EACH_POINT(small, box, large.item) {
+      sum +=
+          x[window.output.row(small) * packs + cell.column] * (mode == Mode::Linear ? weight(window, small, large) : 1);
+    }
+    y.put(cell, sum);
+  }
+
+  static MARVIN_HOST_DEVICE void collect(Cell cell, const Window& window, Index packs, Mode mode, PackIn dy,
+                                         PackOut dx) {
+    const Point small = window.output.point(cell.row);
+    const Box box = Box::read_by(window, small);
+    Pack sum{};
+    MARVIN_EACH_POINT(large, box, small.item) {
+      sum +=
+          dy[window.input.row(large) * packs + cell.column] * (mode == Mode::Linear ? weight(window, small, large) : 1);
+    }
+    dx.put(cell, sum);
+  }
+
+  void forward(Steps& steps) override {
+    steps.each<enlarge>(out[0]->packs(), window, out[0]->packs().columns, mode, in[0], out[0]);
+  }
+
+  void backward(Steps& steps) override {
+    steps.each<collect>(in[0]->packs(), window, in[0]->packs().columns, mode, steps.gradient(out[0]),
+                        steps.gradient(in[0]));
+  }
+};
+
+inline const Register<Upsample> kUpsample{"Upsample", {.doc = "Enlarges 1, 2 or 3 spatial axes by whole factors."}};
+
+}  // namespace marvin
 
 // ==== graph/weights.hpp ==============================================================================================
 // Filling, loading and saving the parameters of a net.
@@ -6915,7 +10100,8 @@ inline std::vector<Record> weight_records(const Model& model) {
   }
   std::vector<Record> records;
   for (const auto& [key, parameter] : model.parameters) {
-    if (!parameter.is_meaningful()) continue;
+    const bool never_measured = parameter.statistic && !parameter.loaded && model.batches(Training) == 0;
+    if (!parameter.is_meaningful() || never_measured) continue;
     Record& record = records.emplace_back(download(model.device, parameter.master));
     record.name = parameter.bare_name && with_bare_names.size() == 1 ? parameter.suffix : parameter.name;
     record.shape = parameter.file_shape;
@@ -7255,8 +10441,8 @@ class Hazards {
 
 }  // namespace marvin
 
-// ==== rewrites/fuse_relu.hpp =========================================================================================
-// A ReLU joins the epilogue of the product before it, and a Dropout that does nothing goes.
+// ==== rewrites/fuse_epilogue.hpp =====================================================================================
+// A sum and a ReLU join the epilogue of the layer before them, and a Dropout that does nothing goes.
 
 namespace marvin {
 
@@ -7275,12 +10461,110 @@ inline void drop_idle_dropout(Graph& graph) {
   });
 }
 
+// The producer moves down to the sum, by which point the other operand exists.
+inline void fuse_residual(Graph& graph) {
+  graph.rewrite_each<ElementWise>([&](ElementWise& sum) {
+    const Operation& operation = sum.operation;
+    if (operation.mode != Operation::Mode::Sum || operation.factors[0] != 1 || operation.factors[1] != 1) return;
+    for (int own = 0; own < 2 && sum.out[0]->is_packed() && sum.in[0]->shape == sum.in[1]->shape; ++own) {
+      auto* producer = producer_of<LayerWithEpilogue>(sum.in[own]);
+      if (!producer || sum.in[own]->consumers.size() != 1 || producer->in[LayerWithEpilogue::kAddend]) continue;
+      Value* addend = sum.in[1 - own];
+      if (addend == producer->in[LayerWithEpilogue::kData]) continue;  // One kernel would write its gradient twice.
+      producer->in[LayerWithEpilogue::kAddend] = addend;
+      graph.move_here(*producer);
+      return bypass(sum, sum.in[own]);
+    }
+  });
+}
+
 inline void fuse_relu(Graph& graph) {
-  graph.rewrite_each<Linear>([](Linear& linear) {
-    auto* activation = sole_consumer<Activation>(linear.out[0]);
+  graph.rewrite_each<LayerWithEpilogue>([](LayerWithEpilogue& layer) {
+    auto* activation = sole_consumer<Activation>(layer.out[0]);
     if (!activation || !activation->is_relu()) return;
-    linear.rectifies = linear.out[0]->rectified = true;
-    bypass(*activation, linear.out[0]);
+    layer.rectifies = true;
+    layer.out[0]->rectified = dynamic_cast<Linear*>(&layer) != nullptr;  // Others keep a mask of their own.
+    bypass(*activation, layer.out[0]);
+  });
+}
+
+}  // namespace marvin
+
+// ==== rewrites/fold_normalization.hpp ================================================================================
+// In testing, a BatchNormalization with running statistics becomes part of the weights and bias before it.
+
+namespace marvin {
+
+// Takes the layer's forms, then its weight or its bias, which may be absent.
+struct Fold : Layer {
+  using Form = BatchNormalization::Form;
+
+  Format target;
+  bool is_bias;
+
+  Fold(Format format, bool bias) : target(std::move(format)), is_bias(bias) {}
+
+  static MARVIN_HOST_DEVICE void fold(Cell cell, const Form* forms, bool is_bias, In from, Out to) {
+    const Form& form = forms[cell.row / kLanes];
+    const auto of_filter = [&](const StoredPack<ComputeT>& pack) {
+      return load_unaligned<ComputeT>(&pack, cell.row % kLanes);
+    };
+    to.put(cell, (from ? from[cell] : 0) * of_filter(form.scale) + (is_bias ? of_filter(form.shift) : 0));
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+  bool rearranges_weights() const override { return true; }
+  void connect(Graph& /*graph*/) override { out[0]->set(target); }
+
+  void forward(Steps& steps) override {
+    const Index filters = in[0]->shape.items() * kLanes;
+    steps.each<fold>({filters, target.stored_count() / filters}, in[0], is_bias, in[1], out[0]);
+  }
+};
+
+struct RunningForms : Layer {
+  ComputeT epsilon;
+
+  explicit RunningForms(ComputeT added) : epsilon(added) {}
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+  bool rearranges_weights() const override { return true; }
+  void connect(Graph& /*graph*/) override { out[0]->set(Format::array<Fold::Form>(in[0]->packs().count())); }
+
+  void forward(Steps& steps) override {
+    steps.each<BatchNormalization::form_of_running>({in[0]->packs().count()}, epsilon, in[0], in[1], in[2], in[3],
+                                                    out[0]);
+  }
+};
+
+inline void fold_normalization(Graph& graph) {
+  using Norm = BatchNormalization;
+  graph.rewrite_each<Linear>([&](Linear& linear) {
+    Norm* norm = sole_consumer<Norm>(linear.out[0]);
+    if (graph.trains() || !norm || !norm->uses_running || linear.transposed ||
+        norm->grid.columns != linear.out[0]->packs().columns)
+      return;
+    Value* forms = graph.derive(
+        linear, {norm->in[Norm::kWeight], norm->in[Norm::kBias], norm->in[Norm::kMean], norm->in[Norm::kVariance]},
+        RunningForms(norm->epsilon));
+    Value*& weight = linear.in[Linear::kWeight];
+    Value*& bias = linear.in[Linear::kBias];
+    weight = graph.derive(linear, {forms, weight}, Fold(*weight, false));
+    bias = graph.derive(linear, {forms, bias}, Fold(Format::packed({1, linear.num_output}), true));
+    bypass(*norm, linear.out[0]);
+  });
+}
+
+}  // namespace marvin
+
+// ==== rewrites/merge_groups.hpp ======================================================================================
+// cuDNN runs two groups slower than one convolution of twice the arithmetic, with zeros between the groups.
+
+namespace marvin {
+
+inline void merge_groups(Graph& graph) {
+  graph.rewrite_each<Convolution>([&](Convolution& conv) {
+    if (conv.geometry.groups == 2 && kMixedPrecision && graph.model.device.is_gpu()) conv.run_as_one_group(graph);
   });
 }
 
@@ -7311,11 +10595,8 @@ namespace marvin {
 
 // Packs a dense input, with the cells of a whole window as the channels of each output position.
 struct Unfold : Layer {
-  // Where one output channel comes from, relative to the window's start.
-  struct alignas(16) Origin {
-    int at[kAxes];
-    int offset;  // -1 for a padding lane.
-  };
+  // Where the lanes of one pack come from, relative to the window's start. Padding lanes have -1.
+  using Offsets = Lanes<int, kLanes>;
 
   Window window;
 
@@ -7328,43 +10609,51 @@ struct Unfold : Layer {
     out[0]->set(Format::packed({input.items(), input.channels() * window.taps.positions, window.output.shape()}));
   }
 
-  static MARVIN_HOST_DEVICE void gather(Cell cell, const Window& window, Index item_size, const Origin* origins, In x,
-                                        PackOut y) {
+  template <class T>
+  static MARVIN_HOST_DEVICE void gather(Cell cell, const Window& window, Index item_size, const Offsets* all_offsets,
+                                        const Point* taps, const T* x, PackOut y) {
     const Point out = window.output.point(cell.row);
     const Point start{0, {window.start(out, 0), window.start(out, 1), window.start(out, 2)}};
-    const Index first = out.item * item_size + window.input.row(start);
-    Pack values;
-    MARVIN_EACH_LANE(lane) {
-      const Origin origin = origins[cell.column * kLanes + lane];
-      bool inside = origin.offset >= 0;
-      MARVIN_UNROLL
-      for (int axis = 0; axis < kAxes; ++axis) inside &= window.input.holds(axis, start.at[axis] + origin.at[axis]);
-      values[lane] = inside ? x[first + origin.offset] : 0;
+    Offsets offsets = all_offsets[cell.column];
+    MARVIN_UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) {
+      if (start.at[axis] >= 0 && start.at[axis] + window.taps.size[axis] <= window.input.size[axis]) continue;
+      MARVIN_EACH_LANE(lane) {
+        if (!window.input.holds(axis, start.at[axis] + taps[cell.column * kLanes + lane].at[axis])) offsets[lane] = -1;
+      }
     }
+    x += out.item * item_size + window.input.row(start);
+    Pack values;
+    MARVIN_EACH_LANE(lane) values[lane] = offsets[lane] >= 0 ? static_cast<ComputeT>(x[offsets[lane]]) : 0;
     y.put(cell, values);
   }
 
   void forward(Steps& steps) override {
     const Index channels = in[0]->shape.channels();
-    std::vector<Origin> origins(out[0]->pitch, {{}, -1});
+    std::vector<Point> taps(out[0]->pitch);
+    std::vector<int> offsets(out[0]->pitch, -1);
     for (Index lane = 0; lane < out[0]->shape.channels(); ++lane) {
-      Point tap = window.taps.point(lane / channels);
-      tap.item = lane % channels;
-      origins[lane] = {{tap.at[0], tap.at[1], tap.at[2]}, static_cast<int>(window.input.row(tap))};
+      taps[lane] = window.taps.point(lane / channels);
+      taps[lane].item = lane % channels;
+      offsets[lane] = static_cast<int>(window.input.row(taps[lane]));
     }
-    steps.each<gather>(out[0]->packs(), window, in[0]->shape.item_size(), steps.graph.table(origins), in[0], out[0]);
+    Value* offset_table = steps.graph.table(offsets);
+    Value* tap_table = steps.graph.table(taps);
+    const Index size = in[0]->shape.item_size();
+    in[0]->element == kStorage
+        ? steps.each<gather<StorageT>>(out[0]->packs(), window, size, offset_table, tap_table, in[0], out[0])
+        : steps.each<gather<ComputeT>>(out[0]->packs(), window, size, offset_table, tap_table, in[0], out[0]);
   }
 };
 
 // An axis is unfolded by its stride, which leaves a shorter filter of stride 1, or by its whole window, which leaves
 // none. Starting from the last axis, whole windows are taken while the channels stay within `most_channels`.
-inline Shape cells_to_unfold(const Window& window, Index channels) {
-  constexpr Index kMostChannels = 48;
+inline Shape cells_to_unfold(const Window& window, Index channels, Index most_channels) {
   Shape cells(kAxes);
   for (int axis = 0; axis < kAxes; ++axis) cells[axis] = lesser<int>(window.stride[axis], window.taps.size[axis]);
   for (int axis = kAxes - 1; axis >= 0; --axis) {
     const Shape whole = cells.with(axis, window.taps.size[axis]);
-    if (whole.count() * channels <= kMostChannels) cells = whole;
+    if (whole.count() * channels <= most_channels) cells = whole;
   }
   return cells;
 }
@@ -7377,7 +10666,9 @@ inline void unfold_stems(Graph& graph) {
     if (!convert || convert->in[0]->needs_gradient || conv.transposed || conv.group > 1 || window.is_dilated()) return;
     if (input.channels() > kLanes / 2 || input.item_size() > INT32_MAX || window.taps.positions == 1) return;
 
-    const Shape cells = cells_to_unfold(window, input.channels());
+    // The libraries want many channels. Ours read the input once whatever the taps, so they want few bytes.
+    const bool direct = direct::is_available(graph.model.device);
+    const Shape cells = cells_to_unfold(window, input.channels(), direct ? kLanes : 6 * kLanes);
     Shape taps(kAxes);
     Shape positions(kAxes);
     for (int axis = 0; axis < kAxes; ++axis) {
@@ -7414,7 +10705,10 @@ inline void rewrite(Graph& graph) {
   graph.tidy();
   if (!graph.model.options.fuse) return;
   drop_idle_dropout(graph);
+  fold_normalization(graph);
+  fuse_residual(graph);
   fuse_relu(graph);
+  merge_groups(graph);
   unfold_stems(graph);
   narrow_data(graph);
 }
@@ -7505,6 +10799,7 @@ namespace marvin {
 // The solver's counters, on the device.
 struct Progress {
   Index iteration = 0;
+  Index updates = 0;  // That the solver's state has seen: fewer than the iterations after resuming from weights alone.
   Index good_in_a_row = 0;
   Index skipped_in_a_row = 0;
   Index skipped = 0;
@@ -7556,7 +10851,7 @@ class Update {
   static MARVIN_HOST_DEVICE void plan(Index /*i*/, const Schedule& schedule, const Optimizer& optimizer,
                                       const Index* milestones, Index milestone_count, const Progress* progress,
                                       Verdict* verdict) {
-    const auto t = static_cast<double>(progress->iteration + 1);
+    const auto t = static_cast<double>(progress->updates + 1);
     verdict->rate = static_cast<ComputeT>(schedule.rate(progress->iteration, milestones, milestone_count));
     verdict->correction = static_cast<ComputeT>(optimizer.is_adam() ? std::sqrt(1 - std::pow(optimizer.momentum2, t)) /
                                                                           (1 - std::pow(optimizer.momentum, t))
@@ -7567,8 +10862,8 @@ class Update {
   static MARVIN_HOST_DEVICE Squares inspect(Index i, const Chunk* chunks) {
     const Chunk& chunk = chunks[i / kBlockThreads];
     const Index pack = i % kBlockThreads;
-    if (pack * kLanes >= chunk.count) return {};
-    const Pack g = chunk.gradients(pack) * (chunk.share == 0);
+    const bool real = pack * kLanes < chunk.count;
+    const Pack g = chunk.gradients(real ? pack : 0) * (real && chunk.share == 0);
     Squares squares{};
     MARVIN_EACH_LANE(lane) squares[0] += g[lane] * g[lane];
     return squares;
@@ -7583,6 +10878,7 @@ class Update {
     verdict->applies = finite && !progress->dry;
     verdict->gradient_factor = (clip > 0 && norm > clip ? clip / norm : 1) / *scale;
     ++progress->iteration;
+    progress->updates += verdict->applies;
     progress->skipped += !finite;
     progress->skipped_in_a_row = finite ? 0 : progress->skipped_in_a_row + 1;
     progress->good_in_a_row = finite ? (progress->good_in_a_row + 1) % kGoodStepsBeforeGrowth : 0;
@@ -7647,8 +10943,8 @@ class Update {
     steps_.begin(nullptr, "gradient check");
     Value* all = table_of(targets_);
     for (const Target& target : targets_) steps_.also_reads(target.gradient);
-    steps_.sums({all->shape.items() * kBlockThreads}, steps_.bind<inspect>(all),
-                steps_.bind<decide>(settings_.optimizer.clip, model_.loss_scale(), progress_of(model_), verdict));
+    steps_.sums<4>({all->shape.items() * kBlockThreads}, steps_.bind<inspect>(all),
+                   steps_.bind<decide>(settings_.optimizer.clip, model_.loss_scale(), progress_of(model_), verdict));
 
     // A very large parameter gets a launch of its own, so that the next batch can start on the layers before it.
     constexpr Index kLarge = 8 << 20;
@@ -7802,9 +11098,10 @@ class Program {
     }
   }
 
-  // Runs one batch and the update a step at a time, handing each step and a way to launch it to `visit`.
+  // Runs one iteration, handing each step of its last batch and update, and a way to launch it, to `visit`.
   void walk(const std::function<void(const Step&, const std::function<void()>& launch)>& visit) {
     prepare();
+    run_leading_batches();
     with_feeds([&] {
       for (const Step& step : steps_) visit(step, [&] { step.launch({&model_.device}); });
     });
@@ -7860,10 +11157,14 @@ class Program {
     for (const auto& feed : graph_->feeds) feed->after_batch(batch);
   }
 
+  void run_leading_batches() {
+    for (Index batch = 1; batch < batches_; ++batch)
+      with_feeds([&] { replay(std::span(steps_).first(batch_steps_), 1); });
+  }
+
   void run_by_batch() {
-    const std::span<const Step> all = steps_;
-    for (Index batch = 1; batch <= batches_; ++batch)
-      with_feeds([&] { replay(batch < batches_ ? all.first(batch_steps_) : all, 1); });
+    run_leading_batches();
+    with_feeds([&] { replay(steps_, 1); });
   }
 
   void replay(std::span<const Step> steps, Index repeats) {
@@ -8209,6 +11510,696 @@ class Tester {
 
 }  // namespace marvin
 
+// ==== run/top_activations.hpp ========================================================================================
+// The patches of the data that excite chosen channels most.
+
+namespace marvin {
+
+// Which cells of the data each position of a response depends on.
+class Patches {
+ public:
+  using Number = std::conditional_t<kStorage == Element::BFloat16, ComputeT, StorageT>;
+
+  Patches(const Value& data, const Value& response) : data_(data.shape), positions_(response.shape.spatial()) {
+    const std::size_t rank = positions_.size();
+    for (const Value* value : {&data, &response}) {
+      if (value->field.empty() || value->field.size() != value->shape.spatial().size())
+        fail("the positions of ", quote(value->name), " do not stand for patches of the net's input");
+    }
+    bool follows =
+        data.field.size() == rank && data.source == response.source && data_.items() == response.shape.items();
+    for (std::size_t axis = 0; follows && axis < rank; ++axis) {
+      const Field& cell = data.field[axis];
+      const Field& field = response.field[axis];
+      follows = cell.gap > 0 && field.size >= cell.size;
+      fields_.push_back(
+          {(field.size - cell.size) / cell.gap + 1, field.gap / cell.gap, (field.offset - cell.offset) / cell.gap});
+    }
+    if (!follows) fail(quote(response.name), " is not computed from patches of ", quote(data.name));
+    for (const Field& field : fields_) shape_.push_back(static_cast<Index>(field.size));
+    shape_.check_limits();
+  }
+
+  // Cells outside the data are 0.
+  Record cut(const Record& batch, Index item, Index position) const {
+    std::vector<Number> cells(shape_.count());
+    for (Index i = 0; i < std::ssize(cells); ++i) {
+      const Index offset = source(position, i);
+      cells[i] = static_cast<Number>(static_cast<ComputeT>(offset < 0 ? 0 : batch[item * data_.item_size() + offset]));
+    }
+    return Record::of("", kElementOf<Number>, shape_, std::move(cells));
+  }
+
+ private:
+  Index source(Index position, Index cell) const {
+    Index offset = 0;
+    Index stride = 1;
+    for (int axis = positions_.rank() - 1; axis >= 0; --axis) {
+      const Field& field = fields_[axis];
+      const double start = field.offset + field.gap * static_cast<double>(position % positions_[axis]);
+      const Index at = static_cast<Index>(std::floor(start)) + cell % shape_[axis + 1];
+      if (at < 0 || at >= data_[axis + 2]) return -1;
+      offset += at * stride;
+      stride *= data_[axis + 2];
+      position /= positions_[axis];
+      cell /= shape_[axis + 1];
+    }
+    return offset + cell * stride;
+  }
+
+  Shape data_;
+  Shape positions_;
+  Shape shape_{data_.channels()};
+  std::vector<Field> fields_;
+};
+
+// The best patches so far for one channel.
+class Ranking {
+ public:
+  Ranking(const Value& data, const Value& response, Index channel, Index top)
+      : patches_(data, response), channel_(channel), top_(top), name_(text(printable(response.name), '_', channel)) {
+    if (channel >= response.shape.channels())
+      fail("there is no channel ", channel, " in ", quote(response.name), ", which is ", response.shape);
+  }
+
+  // A response's name may hold slashes, which must not lead to another folder.
+  std::string file(const std::string& prefix) const {
+    std::string name = name_;
+    std::replace(name.begin(), name.end(), '/', '_');
+    return prefix + name + ".tensor";
+  }
+
+  void add(const Record& data, const Record& response, Index items) {
+    const Index positions = response.shape.positions();
+    for (Index item = 0; item < items; ++item) {
+      for (Index position = 0; position < positions; ++position) {
+        const double score = response[(item * response.shape.channels() + channel_) * positions + position];
+        if (std::ssize(best_) == top_ && score <= best_.rbegin()->first) continue;
+        if (std::ssize(best_) == top_) best_.erase(std::prev(best_.end()));
+        best_.emplace(score, Hit{item, position});
+      }
+    }
+    for (auto& [score, hit] : best_) {
+      if (!hit.patch.data) hit.patch = patches_.cut(data, hit.item, hit.position);
+    }
+  }
+
+  void save(const std::string& prefix, Console& console) const {
+    std::string line = name_ + ':';
+    std::vector<Record> records;
+    for (const auto& [score, hit] : best_) {
+      line += text(' ', score);
+      records.push_back(hit.patch);
+    }
+    write_records(file(prefix), records);
+    console.result(line + '\n');
+  }
+
+ private:
+  struct Hit {
+    Index item;
+    Index position;
+    Record patch{};  // Cut only if the hit outlasts its batch.
+  };
+
+  Patches patches_;
+  Index channel_;
+  Index top_;
+  std::string name_;
+  std::multimap<double, Hit, std::greater<>> best_;
+};
+
+struct ActivationRequest {
+  Names weight_files;
+  std::string data;
+  Names responses;
+  std::vector<std::vector<Index>> channels;  // A list per response.
+  std::string prefix;
+  Index top = 1;
+  Index most_batches = 1;
+};
+
+// Scans the data of `data_phase` once, in order, with every layer behaving as in testing.
+inline void save_top_activations(Model& model, Phase data_phase, const ActivationRequest& request) {
+  Goal goal{.data_phase = data_phase, .kept = request.responses, .losses = false, .for_files = true};
+  goal.kept.push_back(request.data);
+  const std::unique_ptr<Graph> written = GraphBuilder(model, goal).build();
+  std::vector<std::pair<std::size_t, Ranking>> rankings;
+  Names outputs;
+  for (std::size_t i = 0; i < request.responses.size(); ++i) {
+    for (const Index channel : request.channels[i]) {
+      rankings.emplace_back(i, Ranking(*written->responses.at(request.data),
+                                       *written->responses.at(request.responses[i]), channel, request.top));
+      outputs.push_back(rankings.back().second.file(request.prefix));
+    }
+  }
+  Names inputs = input_files(model);
+  inputs.insert(inputs.end(), request.weight_files.begin(), request.weight_files.end());
+  refuse_overwriting(outputs, inputs);
+  model.allocate_parameters();
+  for (const std::string& file : request.weight_files) load_weights(model, file);
+  if (const std::string missing = missing_weights(model); !missing.empty()) fail("no weights were given for ", missing);
+  for (const std::string& output : outputs) const OutputFile trial(output);
+
+  Program program(model, goal);
+  Program::load({&program});
+  model.set_batches(Testing, 0);
+  std::vector<const Value*> kept;
+  for (const std::string& name : goal.kept) kept.push_back(program.graph().kept.at(name));
+  Readout readout(program.graph(), kept);
+  const auto record = [&](std::size_t i) {
+    return Record{"", kept[i]->element, kept[i]->shape, &readout.get<char>(i)};
+  };
+  const Source* source = written->responses.at(request.data)->source;
+  const Index batches = lesser(request.most_batches, source ? source->batches() : 1);
+  const Index rows = kept.back()->shape.items();
+  for (Index batch = 0; batch < batches; ++batch) {
+    program.run();
+    readout.request();
+    readout.collect();
+    const Index items = source ? real_rows(rows, source->items_in(batch), source->batch_size) : rows;
+    for (auto& [response, ranking] : rankings) ranking.add(record(kept.size() - 1), record(response), items);
+    model.console().progress("Scanning", (batch + 1) * rows, batches * rows, "");
+  }
+  for (const auto& [response, ranking] : rankings) ranking.save(request.prefix, model.console());
+}
+
+}  // namespace marvin
+
+// ==== cli/terminal.hpp ===============================================================================================
+// The command line's console: results on standard output; notices, and a progress bar, on standard error.
+
+namespace marvin::cli {
+
+class Terminal : public Console {
+ public:
+  Terminal() = default;
+  Terminal(const Terminal&) = delete;
+  Terminal& operator=(const Terminal&) = delete;
+  ~Terminal() override {
+    erase_bar();
+    std::fflush(stdout);
+    for (const auto& [number, action] : replaced_) ::sigaction(number, &action, nullptr);
+  }
+
+  // From here on, the first Ctrl-C or SIGTERM asks the work to stop, and the second kills it.
+  void catch_signals() {
+    signalled_ = 0;
+    struct sigaction action{};
+    action.sa_handler = [](int number) { signalled_ = number; };
+    action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
+    for (const int number : {SIGINT, SIGTERM}) ::sigaction(number, &action, &replaced_[number]);
+  }
+
+  int signal_number() const { return replaced_.empty() ? 0 : signalled_.load(); }
+  bool stop_requested() override { return signal_number() != 0; }
+
+  void result(const std::string& content) override { print(stdout, content); }
+  void notice(const std::string& line) override { print(stderr, line + '\n'); }
+
+  void progress(const std::string& task, Index done, Index total, const std::string& detail) override {
+    const Clock::time_point now = Clock::now();
+    if (task != task_ || done < done_at_start_) {
+      if (!interactive_ && task.starts_with("Timing")) notice(task);
+      task_ = task, started_ = now, done_at_start_ = done;
+    }
+    if (!interactive_ || (now - drawn_ < std::chrono::milliseconds(100) && !bar_.empty() && done < total)) return;
+    drawn_ = now;
+    constexpr Index kWidth = 20;
+    const Index filled = kWidth * done / greater<Index>(total, 1);
+    bar_ = text(task, " [", std::string(filled, '#'), std::string(kWidth - filled, '.'), "] ",
+                100 * done / greater<Index>(total, 1), '%');
+    if (done > done_at_start_) {
+      const double speed =
+          static_cast<double>(done - done_at_start_) / std::chrono::duration<double>(now - started_).count();
+      bar_ += text("  ", fixed_text(speed, 0), " items/s  ", detail, detail.empty() ? "" : "  ",
+                   clock_text(static_cast<double>(total - done) / speed), " left");
+    }
+    draw_bar();
+    if (done == total) erase_bar(), bar_.clear();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  static std::string clock_text(double seconds) {
+    const auto whole = static_cast<Index>(seconds);
+    const auto two_digits = [](Index n) { return text(n / 10, n % 10); };
+    return text(whole / 3600, ':', two_digits(whole / 60 % 60), ':', two_digits(whole % 60));
+  }
+
+  void print(std::FILE* stream, const std::string& content) {
+    erase_bar();
+    std::fwrite(content.data(), 1, content.size(), stream);
+    std::fflush(stream);
+    mid_line_ = !content.ends_with('\n');
+    draw_bar();
+  }
+
+  void draw_bar() const {
+    winsize size{};
+    const int columns = ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 120;
+    if (!bar_.empty() && !mid_line_) std::fprintf(stderr, "\r%.*s\x1b[K", columns - 1, bar_.c_str());
+  }
+
+  void erase_bar() const {
+    if (!bar_.empty() && !mid_line_) std::fputs("\r\x1b[K", stderr);
+  }
+
+  static inline std::atomic<int> signalled_{0};
+  std::map<int, struct sigaction> replaced_;
+  bool interactive_ = ::isatty(STDERR_FILENO) != 0;
+  bool mid_line_ = false;
+  std::string task_;
+  std::string bar_;
+  Index done_at_start_ = 0;
+  Clock::time_point started_;
+  Clock::time_point drawn_;
+};
+
+}  // namespace marvin::cli
+
+// ==== cli/arguments.hpp ==============================================================================================
+// The operands and options of one command.
+
+namespace marvin::cli {
+
+struct UsageError : Error {
+  using Error::Error;
+};
+
+inline Index whole_number(const std::string& digits, const std::string& what, Index largest = INT64_MAX) {
+  Index number = -1;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  if (error != std::errc() || end != digits.data() + digits.size() || number < 0 || number > largest) {
+    throw UsageError(text(what, " must be a whole number from 0, not ", quote(digits)));
+  }
+  return number;
+}
+
+struct Arguments {
+  std::shared_ptr<Terminal> terminal = std::make_shared<Terminal>();
+  Options options{.console = terminal};
+  Names operands{};
+  Names flags{};  // Those that were given.
+  Phase phase = Training;
+
+  bool has(const std::string& flag) const { return contains(flags, flag); }
+  std::string operand(std::size_t i) const { return i < operands.size() ? operands[i] : ""; }
+};
+
+inline std::pair<std::string, std::string> assignment(const std::string& written, const char* form) {
+  const std::size_t equals = written.find('=');
+  if (equals == std::string::npos || equals == 0) throw UsageError(text("expected ", form, ", not ", quote(written)));
+  return {written.substr(0, equals), written.substr(equals + 1)};
+}
+
+struct Flag {
+  const char* name;
+  const char* value;  // Null if it takes none.
+  const char* help;
+  void (*apply)(Arguments&, const std::string&) = nullptr;
+};
+
+inline const std::vector<Flag>& all_flags() {
+  static const std::vector<Flag> flags{
+      {"--device", "cpu|N[,N..]", "where to run, in place of the net file's \"GPU\"",
+       [](Arguments& a, const std::string& value) {
+         a.options.devices.assign(value == "cpu", Device::kCpu);
+         if (value == "cpu") return;
+         for (const std::string& id : split(value.empty() ? "," : value)) {
+           a.options.devices.push_back(static_cast<int>(whole_number(id, "--device, unless cpu,", INT32_MAX)));
+         }
+       }},
+      {"--set", "LAYER.KEY=VALUE", "override a key of a layer, or of train or test",
+       [](Arguments& a, const std::string& value) {
+         if (assignment(value, "--set LAYER.KEY=VALUE").first.find('.') == std::string::npos) {
+           throw UsageError("expected --set LAYER.KEY=VALUE, not " + quote(value));
+         }
+         a.options.overrides.push_back(value);
+       }},
+      {"--input", "RESPONSE=FILE", "feed a data response from a .npy or .tensor file",
+       [](Arguments& a, const std::string& value) {
+         const auto [response, file] = assignment(value, "--input RESPONSE=FILE");
+         a.options.inputs[response] = file;
+       }},
+      {"--shape", "RESPONSE=N,C,..", "feed a data response with random data of this shape",
+       [](Arguments& a, const std::string& value) {
+         const auto [response, sizes] = assignment(value, "--shape RESPONSE=N,C,H,W");
+         Shape& shape = a.options.shapes[response] = {};
+         for (const std::string& size : split(sizes)) shape.push_back(whole_number(size, "each size of --shape"));
+         shape.check_limits();
+         if (shape.empty() || shape.count() == 0) throw UsageError("--shape " + printable(value) + " is empty");
+       }},
+      {"--seed", "N", "fix every random draw",
+       [](Arguments& a, const std::string& value) { a.options.seed = whole_number(value, "--seed"); }},
+      {"--no-fuse", nullptr, "run each layer as written, with no rewrites",
+       [](Arguments& a, const std::string&) { a.options.fuse = false; }},
+      {"--deterministic", nullptr, "use only GPU plans that repeat bit for bit, chosen without timing",
+       [](Arguments& a, const std::string&) { a.options.deterministic = true; }},
+      {"--tf32", nullptr, "in a float build, let tensor cores round the inputs of products",
+       [](Arguments& a, const std::string&) { a.options.tf32 = true; }},
+      {"--phase", "train|test", "what to time (default: train)",
+       [](Arguments& a, const std::string& value) {
+         if (value != "train" && value != "test") throw UsageError("--phase is train or test, not " + quote(value));
+         a.phase = value == "train" ? Training : Testing;
+       }},
+      {"--json", nullptr, "print JSON"},
+  };
+  return flags;
+}
+
+// `allowed` names the flags that this command takes.
+inline void parse(const Names& words, const Names& allowed, Arguments& arguments) {
+  for (auto word = words.begin(); word != words.end(); ++word) {
+    if (!word->starts_with("--")) {
+      arguments.operands.push_back(*word);
+      continue;
+    }
+    const std::size_t equals = word->find('=');
+    const std::string name = word->substr(0, equals);
+    if (!contains(allowed, name)) throw UsageError("unknown option " + quote(name) + nearest_hint(name, allowed));
+    const Flag& flag =
+        *std::find_if(all_flags().begin(), all_flags().end(), [&](const Flag& f) { return f.name == name; });
+    if (!flag.value && equals != std::string::npos) throw UsageError(name + " takes no value");
+    if (flag.value && equals == std::string::npos && word + 1 == words.end())
+      throw UsageError(text(name, " needs ", flag.value));
+    const std::string value = !flag.value ? "" : equals != std::string::npos ? word->substr(equals + 1) : *++word;
+    if (flag.apply) flag.apply(arguments, value);
+    arguments.flags.push_back(name);
+  }
+}
+
+}  // namespace marvin::cli
+
+// ==== cli/activate_command.hpp =======================================================================================
+// marvin activate.
+
+namespace marvin::cli {
+
+// "[0,1,2],[0,5]". The commas between lists, and brackets around them all, are optional.
+inline std::vector<std::vector<Index>> channel_lists(std::string written) {
+  std::erase_if(written, [](unsigned char c) { return std::isspace(c); });
+  if (written.starts_with("[[") && written.ends_with("]]")) written = written.substr(1, written.size() - 2);
+  std::vector<std::vector<Index>> lists;
+  for (std::string rest = written; !rest.empty(); rest.erase(0, rest.starts_with(','))) {
+    const std::size_t end = rest.find(']');
+    if (!rest.starts_with('[') || end == std::string::npos)
+      throw UsageError("CHANNELS is a list in brackets per response, such as [0,1],[5], not " + quote(written));
+    lists.emplace_back();
+    for (const std::string& number : split(rest.substr(1, end - 1)))
+      lists.back().push_back(whole_number(number, "each of CHANNELS"));
+    rest.erase(0, end + 1);
+  }
+  return lists;
+}
+
+inline int activate(Arguments& arguments) {
+  const ActivationRequest request{split(arguments.operand(1)),
+                                  arguments.operand(2),
+                                  split(arguments.operand(3)),
+                                  channel_lists(arguments.operand(4)),
+                                  arguments.operand(5),
+                                  whole_number(arguments.operand(6), "TOP_K"),
+                                  whole_number(arguments.operand(7), "MAX_ITERATIONS")};
+  if (request.responses.empty() || request.responses.size() != request.channels.size()) {
+    throw UsageError(text("activate needs a list of channels for each response: there are ", request.responses.size(),
+                          " responses and ", request.channels.size(), " lists"));
+  }
+  if (request.top == 0 || request.most_batches == 0) throw UsageError("TOP_K and MAX_ITERATIONS must be at least 1");
+  Model model(arguments.operand(0), arguments.options);
+  model.start(model.file.block<RunSettings>("test"));
+  save_top_activations(model, has_data(model.file, Training) ? Training : Testing, request);
+  return 0;
+}
+
+}  // namespace marvin::cli
+
+// ==== cli/label_shapes.hpp ===========================================================================================
+// With --shape, the labels that were left out get the shapes that their losses need.
+
+namespace marvin::cli {
+
+// For an input of a loss after the prediction. Empty where that input is a second prediction.
+inline Shape shape_for_loss(const LayerEntry& loss, std::size_t input, const Shape& prediction) {
+  const Json* mode = loss.json->find("mode");
+  const auto is = [&](const char* name) { return mode && same_letters(mode->content, name); };
+  if (is("Contrastive")) return input == 1 ? Shape{} : Shape{prediction.items(), 1};
+  const bool pointwise = is("SmoothL1") || is("EuclideanSSE") || is("SigmoidCrossEntropy");
+  return pointwise || input > 1 ? prediction : prediction.with(1, 1);
+}
+
+// Follows a response back from `reader` to the data sets, through layers that keep the number of labels.
+inline void shape_label(const NetFile& file, Phase phase, const LayerEntry& reader, const std::string& name,
+                        const Shape& needed, Options& options) {
+  const auto writes = [&](const LayerEntry& entry) { return entry.runs_in(phase) && contains(entry.out, name); };
+  const auto writer = std::find_if(file.layers().rend() - reader.index, file.layers().rend(), writes);
+  if (writer == file.layers().rend()) return;
+  if (writer->type_name == "Reshape" || writer->type_name == "ElementWise") {
+    for (const std::string& input : writer->in) shape_label(file, phase, *writer, input, needed, options);
+  }
+  if (!is_data_set(*writer) || options.inputs.contains(name)) return;
+  Index batch_size = needed.items();
+  for (const std::string& sibling : writer->out) {
+    if (options.shapes.contains(sibling)) batch_size = options.shapes.at(sibling).items();
+  }
+  const Shape shape = batch_size == needed.items() ? needed : Shape{batch_size, divide_up(needed.count(), batch_size)};
+  const bool was_left_out = options.shapes.try_emplace(name, shape).second;
+  if (was_left_out || needed.channels() == 1) options.labels.push_back(name);
+}
+
+inline Options with_label_shapes(const std::string& net_file, Options options, Phase phase) {
+  if (options.shapes.empty()) return options;
+  Options quiet = options;
+  quiet.console = std::make_shared<Console>();
+  Model model(net_file, quiet);
+  Goal goal{.phase = phase, .losses = false};
+  std::vector<const LayerEntry*> losses;
+  for (const LayerEntry& entry : model.file.layers()) {
+    if (!entry.runs_in(phase) || !entry.out.empty() || entry.in.empty()) continue;
+    losses.push_back(&entry);
+    goal.kept.push_back(entry.in.front());
+  }
+  const std::unique_ptr<Graph> graph = GraphBuilder(model, goal).build();
+  for (const LayerEntry* loss : losses) {
+    for (std::size_t i = 1; i < loss->in.size(); ++i) {
+      const Shape needed = shape_for_loss(*loss, i, graph->responses.at(loss->in.front())->shape);
+      if (!needed.empty()) shape_label(model.file, phase, *loss, loss->in[i], needed, options);
+    }
+  }
+  return options;
+}
+
+}  // namespace marvin::cli
+
+// ==== cli/info_command.hpp ===========================================================================================
+// marvin info: a net's shapes, parameters, FLOPs and memory, or the records of a file. Nothing is allocated or run.
+
+namespace marvin::cli {
+
+// Columns from `first_number` on are aligned to the right.
+inline std::string aligned(const std::vector<Names>& rows, std::size_t first_number) {
+  std::vector<std::size_t> widths(rows.front().size());
+  for (const Names& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = greater(widths[i], row[i].size());
+  }
+  std::string table;
+  for (Names row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i)
+      row[i].insert(i < first_number ? row[i].size() : 0, widths[i] - row[i].size(), ' ');
+    table += join(row, "  ") + '\n';
+  }
+  return table;
+}
+
+inline std::string records_page(const std::string& path) {
+  std::vector<Names> rows{{"record", "type", "shape", "numbers"}};
+  Index numbers = 0;
+  for (const Record& record : read_records(path)) {
+    rows.push_back({record.name.empty() ? "(unnamed)" : printable(record.name), about(record.element).name,
+                    text(record.shape), text(record.shape.count())});
+    numbers += record.shape.count();
+  }
+  return text(aligned(rows, 3), "\nrecords: ", rows.size() - 1, "\nnumbers: ", numbers, '\n');
+}
+
+// Tensors start with a type's number and its size in four bytes, and no text holds a zero byte.
+inline bool holds_tensors(const std::string& path) {
+  const MappedFile file(path);
+  return file.bytes().substr(0, 16).find('\0') != std::string_view::npos || path.ends_with(".tensor") ||
+         path.ends_with(".marvin") || path.ends_with(".npy");
+}
+
+class NetSummary {
+ public:
+  NetSummary(const std::string& path, Options options) : path_(path), options_(std::move(options)) {
+    const NetFile file(path, options_);
+    options_.console = std::make_shared<Console>();  // The file's warnings have been given.
+    options_.overrides.insert(options_.overrides.begin(), "train.path=unused");
+    const bool trains = has_data(file, Training);
+    if (trains) add_phase(file, Training);
+    if (!trains || has_data(file, Testing)) add_phase(file, Testing);
+  }
+
+  std::string page() const {
+    Index parameters = 0;
+    for (const auto& [layer, count] : parameters_) parameters += count;
+    return text(aligned(rows_, 3), "\nparameters: ", parameters, '\n', totals_);
+  }
+
+ private:
+  // A shape for a response that only the other phase has is no mistake.
+  Options options_for(const NetFile& file, Phase phase) const {
+    Options options = options_;
+    std::erase_if(options.shapes, [&](const auto& given) {
+      std::array<bool, 2> served{};
+      for (const LayerEntry& entry : file.layers()) {
+        if (entry.is_data() && contains(entry.out, given.first)) served[entry.runs_in(phase)] = true;
+      }
+      return served[false] && !served[true];
+    });
+    return with_label_shapes(path_, options, phase);
+  }
+
+  void add_phase(const NetFile& file, Phase phase) {
+    const char* name = phase == Training ? "training" : "testing";
+    const Options options = options_for(file, phase);
+    Model model(path_, options);
+    const std::unique_ptr<Graph> graph = GraphBuilder(model, {.phase = phase, .every_layer = true}).build();
+    const double flops = add_layers(*graph);
+    const auto learns = [](const auto& entry) { return entry.second.trained && !entry.second.statistic; };
+    if (phase == Training &&
+        (graph->meters.empty() || std::none_of(model.parameters.begin(), model.parameters.end(), learns)))
+      return;
+    totals_ += text(name, ": ", fixed_text(flops, 0), " FLOPs in a forward pass, ", bytes_text(memory(options, phase)),
+                    " of memory without the data set and the libraries' workspace\n");
+  }
+
+  // Lists the layers that the other phase has not, and returns the FLOPs of all.
+  double add_layers(const Graph& graph) {
+    std::map<int, Index> counts;
+    for (const auto& [key, parameter] : graph.model.parameters)
+      counts[parameter.layer->index] += parameter.statistic ? 0 : parameter.file_shape.count();
+    double flops = 0;
+    for (const auto& owned : graph.layers) {
+      const Layer& layer = *owned;
+      const LayerEntry& entry = *layer.entry;
+      const std::unique_ptr<Layer> fresh = entry.type->make();
+      if (const Layer& plain = *fresh; typeid(layer) != typeid(plain)) continue;  // A helper of the planner's.
+      flops += layer.flops();
+      if (!listed_.emplace(entry.index, layer.share).second) continue;
+      Names outputs;
+      for (const Value* output : layer.out) {
+        if (output) outputs.push_back(text(printable(output->name), ' ', output->shape));
+      }
+      const bool is_first = parameters_.emplace(entry.index, counts[entry.index]).second;
+      rows_.push_back({printable(entry.name), entry.type_name, join(outputs), text(is_first ? counts[entry.index] : 0),
+                       fixed_text(layer.flops(), 0)});
+    }
+    return flops;
+  }
+
+  Index memory(const Options& options, Phase phase) const {
+    Model model(path_, options);
+    Goal goal{.phase = phase};
+    if (phase == Training) {
+      auto settings = model.file.block<TrainSettings>("train");
+      return Program(model, goal, &settings).bytes_without_data();
+    }
+    if (!GraphBuilder(model, goal).has_losses()) goal.kept = GraphBuilder(model, goal).ends();
+    GraphBuilder(model, goal).build();
+    for (auto& [key, parameter] : model.parameters) parameter.loaded = true;
+    return Program(model, goal).bytes_without_data();
+  }
+
+  std::string path_;
+  Options options_;
+  std::vector<Names> rows_{{"layer", "type", "output", "parameters", "FLOPs"}};
+  std::set<std::pair<int, int>> listed_;
+  std::map<int, Index> parameters_;  // By layer.
+  std::string totals_;
+};
+
+inline int info(Arguments& arguments) {
+  const std::string path = arguments.operand(0);
+  try {
+    arguments.terminal->result(holds_tensors(path) ? records_page(path) : NetSummary(path, arguments.options).page());
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find(": cannot open ") == std::string_view::npos) throw;
+    fail(error.what(), ". With --shape RESPONSE=N,C,.. no data files are needed");
+  }
+  return 0;
+}
+
+}  // namespace marvin::cli
+
+// ==== cli/layers_command.hpp =========================================================================================
+// marvin layers: the reference page, or the same as JSON, from the layers' own attribute lists.
+
+namespace marvin::cli {
+
+template <class Described>
+std::vector<Attributes::Entry> entries_of(Described&& described) {
+  Attributes attributes;
+  described.describe(attributes);
+  return attributes.entries();
+}
+
+inline std::string attribute_table(const std::vector<Attributes::Entry>& entries) {
+  if (entries.empty()) return "";
+  std::string table = "\n| Key | Value | Default | Meaning |\n|---|---|---|---|\n";
+  for (const auto& [key, kind, default_value, rule, choices] : entries) {
+    table += text("| `", key, rule.alias ? text("` or `", rule.alias) : "", "` | ",
+                  choices.empty() ? kind : '`' + join(choices, "`, `") + '`', " | ",
+                  rule.required ? "required" : '`' + default_value + '`', " | ", rule.doc, " |\n");
+  }
+  return table;
+}
+
+inline std::string reference_page() {
+  std::string page = text(
+      "# Layers and settings\n\n`marvin layers` prints this page from the code. [net-files.md](net-files.md) gives the "
+      "syntax and the "
+      "rules that all layers share.\n\n## The train block\n",
+      attribute_table(entries_of(TrainSettings())), "\n## The test block\n", attribute_table(entries_of(RunSettings())),
+      "\n## Every layer\n", attribute_table(entries_of(LayerEntry())));
+  for (const auto& [name, type] : layer_types()) {
+    const char* phase = type.phase == Training  ? " Its default phase is Training."
+                        : type.phase == Testing ? " Its default phase is Testing."
+                                                : "";
+    page += text("\n## ", name, "\n\n", type.doc, phase, '\n', attribute_table(entries_of(*type.make())));
+  }
+  return page;
+}
+
+inline std::string registry_json() {
+  constexpr std::array<const char*, 3> kOutputs{"each", "none", "many"};
+  Names types;
+  for (const auto& [name, type] : layer_types()) {
+    Names attributes;
+    for (auto [key, kind, default_value, rule, choices] : entries_of(*type.make())) {
+      for (std::string& choice : choices) choice = json_string(choice);
+      attributes.push_back(text(R"({"key": )", json_string(key), R"(, "kind": )", json_string(kind), R"(, "default": )",
+                                rule.required ? "null" : default_value, R"(, "required": )",
+                                rule.required ? "true" : "false", R"(, "example": )",
+                                rule.required ? rule.required : "null", R"(, "choices": [)", join(choices),
+                                R"(], "doc": )", json_string(rule.doc), '}'));
+    }
+    types.push_back(text(R"({"type": )", json_string(name), R"(, "doc": )", json_string(type.doc), R"(, "inputs": [)",
+                         type.min_inputs, ", ", type.max_inputs, R"(], "outputs": ")",
+                         kOutputs[static_cast<int>(type.outputs)], "\", \"attributes\": [\n  ",
+                         join(attributes, ",\n  "), "]}"));
+  }
+  return '[' + join(types, ",\n") + "]\n";
+}
+
+inline int layers(Arguments& arguments) {
+  arguments.terminal->result(arguments.has("--json") ? registry_json() : reference_page());
+  return 0;
+}
+
+}  // namespace marvin::cli
+
 // ==== run/training_log.hpp ===========================================================================================
 // The CSV log of a training run.
 
@@ -8279,7 +12270,14 @@ class Solver {
     tests_ = settings_.test_iter > 0 && settings_.test_interval > 0 &&
              std::any_of(layers.begin(), layers.end(), serves) && std::any_of(layers.begin(), layers.end(), scores);
     GraphBuilder(model_, {.phase = Training, .every_layer = true}).build();
-    if (tests_) GraphBuilder(model_, {.phase = Testing, .every_layer = true}).build();
+    // Weight files hold the parameters of both phases, so layers of the Testing phase count even with tests off.
+    const auto only_tests = [](const LayerEntry& layer) {
+      return layer.phase == Testing && !layer.is_data() && !layer.out.empty();
+    };
+    if (tests_ || std::any_of(layers.begin(), layers.end(), only_tests)) {
+      const Phase data = std::any_of(layers.begin(), layers.end(), serves) ? Testing : Training;
+      GraphBuilder(model_, {.phase = Testing, .data_phase = data, .losses = tests_, .every_layer = true}).build();
+    }
     return model_.allocate_parameters();
   }
 
@@ -8407,15 +12405,14 @@ class Solver {
 
   // Sends iterations up to the next thing that is due, then reports on those sent before, so the device never idles.
   Index run_from(Index iteration, TrainingLog& log) {
-    Index next = lesser(settings_.schedule.max_iter,
-                        iteration + (settings_.debug_mode && settings_.train_iter == 1 ? 1 : stride_));
+    Index next = lesser(settings_.schedule.max_iter, iteration + (settings_.debug_mode ? 1 : stride_));
     for (const Index interval : {tests_ ? settings_.test_interval : 0, settings_.snapshot_iter}) {
       if (interval > 0) next = lesser(next, round_up(iteration + 1, interval));
     }
     if (settings_.display_iter > 0) next = lesser(next, round_up(iteration, settings_.display_iter) + 1);
 
     const auto began = std::chrono::steady_clock::now();
-    settings_.debug_mode&& settings_.train_iter == 1 ? print_steps(*training_) : training_->run(next - iteration);
+    settings_.debug_mode ? print_steps(*training_) : training_->run(next - iteration);
     Readout& readout = *readouts_[sent_ && sent_->readout == readouts_[0].get()];
     readout.request();
     catch_up(log);
@@ -8429,7 +12426,8 @@ class Solver {
 
   void catch_up(TrainingLog& log) {
     if (!sent_) return;
-    const auto [iteration, readout] = *std::exchange(sent_, std::nullopt);
+    const auto [iteration, readout] = *sent_;
+    sent_.reset();
     const std::vector<Reading> readings = readout->collect();
     progress_ = readout->get<Progress>(0);
     check_progress(false);
@@ -8568,8 +12566,13 @@ struct StepTime {
 inline double milliseconds_per_iteration(Program& program) {
   constexpr double kRunMilliseconds = 100;
   const Stopwatch stopwatch(program.graph().model.device);
+  // As the commands run them: training overlaps its iterations, and inference ends one batch before the next.
+  const auto run = [&](Index count) {
+    for (Index sent = 0, at_once = program.graph().trains() ? count : 1; sent < count; sent += at_once)
+      program.run(at_once);
+  };
   const auto time = [&](Index count) {
-    return stopwatch.milliseconds([&] { program.run(count); }) / static_cast<double>(count);
+    return stopwatch.milliseconds([&] { run(count); }) / static_cast<double>(count);
   };
   time(1);
   const Index once = divide_up(static_cast<Index>(kRunMilliseconds * 1000), static_cast<Index>(time(1) * 1000) + 1);
@@ -8653,7 +12656,7 @@ inline void report_times(const Arguments& arguments, Program& program) {
 inline int time(Arguments& arguments) {
   if (arguments.phase == Training) {
     arguments.options.overrides.insert(arguments.options.overrides.begin(), {"train.path=unused", "train.test_iter=0"});
-    Solver solver(arguments.operand(0), arguments.options);
+    Solver solver(arguments.operand(0), with_label_shapes(arguments.operand(0), arguments.options, Training));
     solver.Malloc(Training);
     solver.randInit();
     report_times(arguments, solver.begin(0));
@@ -8707,6 +12710,17 @@ inline std::vector<Command> commands() {
        "array.\n"
        "Layers and data files that the responses do not need are skipped.",
        running, extract},
+      {"activate", "NET WEIGHTS[,..] DATA RESPONSES CHANNELS PREFIX TOP_K MAX_ITERATIONS", 8, 8,
+       "find the patches that excite channels most",
+       "CHANNELS is a list per response, such as [0,1],[5]. The training data, or else the test data, is scanned "
+       "once,\n"
+       "or for MAX_ITERATIONS batches. PREFIX<response>_<channel>.tensor gets the TOP_K best patches of the response\n"
+       "DATA, best first. A / in a response's name becomes _.",
+       running, activate},
+      {"info", "NET|FILE", 1, 1, "list a net's shapes, parameters, FLOPs and memory, or a file's tensors",
+       "It needs no GPU, and with --shape for each data response no data files. A label's shape may be left out.\n"
+       "FLOPs are the multiplications and additions of products, for one batch.",
+       "--set,--shape,--no-fuse", info},
       {"time", "NET", 1, 1, "time an iteration, and each step of it",
        "The weights come from the fillers. Inference runs up to the net's last response.",
        running + "--shape,--phase,--json", time},

@@ -106,8 +106,7 @@ class Descriptor {
     std::vector<T> values(at_most);
     Index count = 0;
     check(cudnnBackendGetAttribute(raw(), name, type_of<T>(), at_most, &count, values.data()));
-    values.resize(lesser(count, at_most));
-    return values;
+    return {values.begin(), values.begin() + std::clamp<Index>(count, 0, at_most)};
   }
 
   std::string get_text(Name name) const {

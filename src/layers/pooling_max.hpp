@@ -36,7 +36,8 @@ template <class Tap>
 struct Winnings {
   Pack sum{};
 
-  MARVIN_HOST_DEVICE void add(int tap, const WinnersOf<Tap> winners, const StoredPack<StorageT>& stored) {
+  MARVIN_HOST_DEVICE void add(int tap, const WinnersOf<Tap>& stored_winners, const StoredPack<StorageT>& stored) {
+    const WinnersOf<Tap> winners = stored_winners;
     const Pack dy = stored.unpacked();
     MARVIN_EACH_LANE(lane) sum[lane] += winners[lane] == static_cast<Tap>(tap) ? dy[lane] : 0;
   }
