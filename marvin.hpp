@@ -123,6 +123,7 @@
 #pragma once
 
 #include <cublasLt.h>
+#include <cudaTypedefs.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -3497,17 +3498,6 @@ inline Value* bias_gradient_behind(Steps& steps, const Value* value) {
   return steps.fuses() && value->consumers.size() == 1 ? steps.gradient(value->bias) : nullptr;
 }
 
-// Runs a kernel that writes the gradient of `value`, gated if that is rectified, and returns each pack that it wrote.
-template <auto kFunction, class... Arguments>
-void write_gated_gradient(Steps& steps, Value* value, const Arguments&... arguments) {
-  Value* gradient = steps.gradient(value);
-  Value* bias = gradient->begun ? nullptr : bias_gradient_behind(steps, value);
-  steps.gating(gradient, [&] {
-    if (!bias) return steps.each<kFunction>(value->packs(), arguments..., gradient);
-    steps.sums(value->packs(), steps.bind<kFunction>(arguments..., gradient), steps.bind<store_total>(bias));
-  });
-}
-
 }  // namespace marvin
 
 // ==== layers/batch_normalization.hpp =================================================================================
@@ -3930,13 +3920,24 @@ struct Concat : Layer {
     }
   }
 
+  // The same pass applies the gradient of the input's ReLU, and sums that of its bias.
+  static void split_off(Steps& steps, Value* input, Index first, Value* dy) {
+    Value* dx = steps.gradient(input);
+    Value* gate = input->rectified ? input : nullptr;
+    Value* bias = bias_gradient_behind(steps, input);
+    const Index packs = dy->packs().columns;
+    steps.gating(dx, [&] {
+      if (!bias) return steps.each<split_packs>(dx->packs(), first, packs, dy, gate, dx);
+      steps.sums(dx->packs(), steps.bind<split_packs>(first, packs, dy, gate, dx), steps.bind<store_total>(bias));
+    });
+  }
+
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
     Index first = 0;
     for (Value* input : in) {
       if (input->needs_gradient && out[0]->is_packed()) {
-        write_gated_gradient<split_packs>(steps, input, first, dy->packs().columns, dy,
-                                          input->rectified ? input : nullptr);
+        split_off(steps, input, first, dy);
       } else if (input->needs_gradient) {
         steps.each<split>(grid_of(input), first, dy, steps.gradient(input));
       }
@@ -4680,8 +4681,8 @@ inline constexpr Engine kEngine{"cublas", propose, restore};
 // ==== convolution/cudnn_backend.hpp ==================================================================================
 // A small owner for the descriptors of cuDNN's backend API, and a pool of handles.
 
-#if CUDART_VERSION < 12030 || CUDNN_MAJOR != 9 || CUDNN_MINOR < 8
-#error "Marvin needs CUDA 12.3 or newer, and cuDNN 9.8 or a newer cuDNN 9."
+#if CUDART_VERSION < 12050 || CUDNN_MAJOR != 9 || CUDNN_MINOR < 8
+#error "Marvin needs CUDA 12.5 or newer, and cuDNN 9.8 or a newer cuDNN 9."
 #endif
 
 namespace marvin::cudnn {
@@ -5089,6 +5090,9 @@ namespace marvin::hopper {
 
 inline constexpr int kGroupThreads = 128;
 
+// Swizzled data starts at a multiple of this many packs. The first such stretch of shared memory holds the barriers.
+inline constexpr int kAlignment = 64;
+
 // An operand's descriptor, to which its address is added. Shared memory holds it in rows of `width` packs, in groups
 // of eight rows. All distances count packs.
 MARVIN_HOST_DEVICE constexpr std::uint64_t descriptor(int width, unsigned leading, unsigned stride) {
@@ -5126,12 +5130,9 @@ Index prepare(const Device& device, Kernel kernel) {
 #if MARVIN_HAS_WARPGROUPS
 
 __device__ inline uint4* shared_memory() {
-  extern __shared__ __align__(128) uint4 all_packs[];
+  extern __shared__ __align__(1024) uint4 all_packs[];
   return all_packs;
 }
-
-// Where the tensor cores look for a pack. The packs of a row are permuted, so that eight rows never share a bank.
-__device__ inline unsigned swizzled(unsigned address, int width) { return address ^ (address / 8 & (width - 1)); }
 
 __device__ inline unsigned pack_address(const void* shared) {
   return static_cast<unsigned>(__cvta_generic_to_shared(shared)) / 16;
@@ -5146,17 +5147,37 @@ __device__ inline void fetch(unsigned target, const void* source, bool real) {
 // Ends this thread's copies and stores, and shows them to the tensor cores. A barrier must follow.
 __device__ inline void publish() { asm volatile("cp.async.wait_all;\nfence.proxy.async.shared::cta;" ::: "memory"); }
 
-__device__ inline void end_batch_of_fetches() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// A barrier in one pack of shared memory, whose phase ends when the copy engine has delivered the bytes expected.
+struct Arrival {
+  unsigned address;
 
-template <int kLatestBatches>
-__device__ void publish_all_but() {
-  asm volatile("cp.async.wait_group %0;\nfence.proxy.async.shared::cta;" ::"n"(kLatestBatches) : "memory");
-}
+  __device__ explicit Arrival(int index) : address((pack_address(shared_memory()) + index) * 16) {}
+
+  // publish() and a barrier must follow.
+  __device__ void initialise() const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address) : "memory");
+  }
+
+  __device__ void expect(int packs) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(packs * 16) : "memory");
+  }
+
+  __device__ void await(int phase) const {
+    asm volatile(
+        "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(address),
+        "r"(phase & 1)
+        : "memory");
+  }
+};
 
 __device__ inline void commit() {
   asm volatile("wgmma.fence.sync.aligned;\nwgmma.commit_group.sync.aligned;" ::: "memory");
 }
-__device__ inline void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+template <int kBatchesLeft = 0>
+__device__ void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kBatchesLeft) : "memory");
+}
 
 __device__ inline void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 
@@ -5245,50 +5266,68 @@ struct Tiling {
 
 // Planes of cells, each cell with `width` of its packs. Addresses and sizes count packs.
 struct Patch {
+  CUtensorMap map{};
   Extent source;
-  int source_packs = 0;
+  Index channels = 0;
   Extent cells;
   int lead[kAxes] = {};  // How far before its tile it starts.
-  AxisDivisor packs;
   AxisDivisor width;
+  int planes = 0;
   int plane = 0;
-  int count = 0;
+  int packs = 0;  // Of one cell, in all planes.
 
   Patch() = default;
-  Patch(const Extent& tensor, Index channels, Index fetched_channels, const Extent& taps)
+  Patch(const Extent& tensor, Index all_channels, Index fetched_channels, const Extent& taps)
       : source(tensor),
-        source_packs(static_cast<int>(channels / kLanes)),
+        channels(all_channels),
         cells({taps.size[0], taps.size[1] + kSide - 1, taps.size[2] + kSide - 1}),
-        packs(fetched_channels / kLanes),
-        width(std::gcd<int>(packs, 8)),
-        plane(static_cast<int>(cells.positions | 1) * width),  // Odd, so that planes start in different banks.
-        count(static_cast<int>(cells.positions * packs)) {}
+        width(std::gcd(fetched_channels / kLanes, 8)),
+        planes(static_cast<int>(fetched_channels / kLanes / width)),
+        plane(static_cast<int>(round_up(cells.positions, 8) * width)),
+        packs(planes * width) {}
 
-  int planes() const { return packs / width; }
-  MARVIN_HOST_DEVICE int size() const { return static_cast<int>(round_up(Index{plane} * (packs / width), 8)); }
+  MARVIN_HOST_DEVICE int size() const { return (plane * planes + hopper::kAlignment - 1) & -hopper::kAlignment; }
+  MARVIN_HOST_DEVICE int count() const { return static_cast<int>(cells.positions) * packs; }
   MARVIN_HOST_DEVICE int line() const { return cells.size[2] * width; }
   unsigned start(Index plane_index, const Point& tap) const {
     return static_cast<unsigned>(plane_index * plane + cells.row(tap) * width);
   }
 
+  // Describes the tensor to the copy engine, which fills what lies outside it with zeros.
+  void point_at(StorageT* tensor, Index items) {
+    constexpr int kRank = kAxes + 2;
+    void* encode = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault),
+          "asking the driver for tensor maps");
+    const Shape sizes{channels, source.size[2], source.size[1], source.size[0], items};
+    const Shape box{Index{width} * kLanes, cells.size[2], cells.size[1], cells.size[0], 1};
+    const std::vector<cuuint64_t> tensor_sizes(sizes.begin(), sizes.end());
+    const std::vector<cuuint32_t> box_sizes(box.begin(), box.end());
+    const std::vector<cuuint32_t> steps(kRank, 1);
+    std::vector<cuuint64_t> strides(kRank);
+    std::inclusive_scan(tensor_sizes.begin(), tensor_sizes.end(), strides.begin(), std::multiplies(), sizeof(StorageT));
+    const auto swizzle =
+        static_cast<CUtensorMapSwizzle>(std::countr_zero(static_cast<unsigned>(width)));  // None, 32, 64 or 128 bytes.
+    if (!encode || reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encode)(
+                       &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, tensor, tensor_sizes.data(), strides.data(),
+                       box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+      fail("the copy engine cannot fetch patches of ", box);
+    }
+  }
+
 #if MARVIN_HAS_WARPGROUPS
-  // Zeros stand for what lies outside the tensor.
-  __device__ void fetch(const StorageT* tensor, const Point& tile, int first_pack, unsigned buffer, int thread,
-                        int threads) const {
-    const uint4* item = reinterpret_cast<const uint4*>(tensor) + tile.item * source.positions * source_packs;
-    for (int i = thread; i < count; i += threads) {
-      const auto [cell, pack] = packs.divide(i);
-      const auto [row, dx] = cells.size[2].divide(cell);
-      const auto [dz, dy] = cells.size[1].divide(row);
-      const auto [plane_index, in_cell] = width.divide(pack);
-      const int z = tile.at[0] - lead[0] + dz;
-      const int y = tile.at[1] - lead[1] + dy;
-      const int x = tile.at[2] - lead[2] + dx;
-      const bool real =
-          source.holds(0, z) & source.holds(1, y) & source.holds(2, x) & (first_pack + pack < source_packs);
-      const int offset = real ? ((z * source.size[1] + y) * source.size[2] + x) * source_packs + first_pack + pack : 0;
-      hopper::fetch(hopper::swizzled(buffer + plane_index * plane + cell * width + in_cell, width), item + offset,
-                    real);
+  // One thread calls this.
+  __device__ void fetch(const Point& tile, int first_channel, unsigned buffer, hopper::Arrival arrival) const {
+    for (int i = 0; i < planes; ++i) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, "
+          "%6}], [%7];"
+          :
+          : "r"((buffer + i * plane) * 16), "l"(&map), "r"(first_channel + i * width * kLanes),
+            "r"(tile.at[2] - lead[2]), "r"(tile.at[1] - lead[1]), "r"(tile.at[0] - lead[0]),
+            "r"(static_cast<int>(tile.item)), "r"(arrival.address)
+          : "memory");
     }
   }
 #endif
@@ -5307,9 +5346,9 @@ inline constexpr int kMostGroups = 6;
 struct Launch {
   static constexpr int kMostSteps = 224;
 
+  Patch patch;
   Problem problem;
   Tiling tiling;
-  Patch patch;
   AxisDivisor taps;
   int buffers;  // For each warpgroup: 1, or 2 if there is room.
   int steps;    // Each sums over two packs. They are ordered by plane, then tap, then place in the cell.
@@ -5388,40 +5427,40 @@ __global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kMostGroups* hopper::k
   const int group = __shfl_sync(0xffffffffU, threadIdx.x / hopper::kGroupThreads, 0);
   const int thread = threadIdx.x % hopper::kGroupThreads;
   const int size = patch.size();
-  const unsigned filters = hopper::pack_address(hopper::shared_memory());
-  const unsigned first_buffer = filters + launch.steps * 2 * kColumns + group * launch.buffers * size;
-  const StorageT* source = launch.problem.unknown == Unknown::Output ? launch.operands.x : launch.operands.y;
+  const unsigned filters = hopper::pack_address(hopper::shared_memory()) + hopper::kAlignment;
+  const unsigned first_buffer = filters + launch.steps * 2 * kColumns;
   const Index stride = gridDim.x * (blockDim.x / hopper::kGroupThreads);
-  const auto fetch = [&](Index tile, unsigned buffer) {
-    if (tile < launch.tiling.count)
-      patch.fetch(source, launch.tiling.corner(tile), 0, buffer, thread, hopper::kGroupThreads);
+  const auto fetch = [&](Index tile, int buffer) {
+    if (thread != 0 || tile >= launch.tiling.count) return;
+    const hopper::Arrival arrival(buffer);
+    arrival.expect(patch.count());
+    patch.fetch(launch.tiling.corner(tile), 0, first_buffer + buffer * size, arrival);
   };
   const std::uint64_t patch_layout = hopper::along_packs(patch.width, 0, patch.line());
   Index tile = group * gridDim.x + blockIdx.x;
+  for (int i = 0; thread == 0 && i < launch.buffers; ++i) hopper::Arrival(group * launch.buffers + i).initialise();
+  hopper::publish();
   await_inputs();
 
-  for (int i = 0; i < launch.buffers; ++i) fetch(tile + i * stride, first_buffer + i * size);
-  fetch_filters<kColumns>(launch, hopper::shared_memory());
+  for (int i = 0; i < launch.buffers; ++i) fetch(tile + i * stride, group * launch.buffers + i);
+  fetch_filters<kColumns>(launch, hopper::shared_memory() + hopper::kAlignment);
   hopper::publish();
   __syncthreads();
   hopper::Sums<kColumns> sums{};
   for (int turn = 0; tile < launch.tiling.count; tile += stride, ++turn) {
-    const unsigned buffer = first_buffer + (turn & (launch.buffers - 1)) * size;
+    const int buffer = group * launch.buffers + (turn & (launch.buffers - 1));
+    hopper::Arrival(buffer).await(turn >> (launch.buffers - 1));
     int step = 0;
     do {
-      sums.add(patch_layout | (buffer + launch.patch_operands[step]),
+      sums.add(patch_layout | (first_buffer + buffer * size + launch.patch_operands[step]),
                hopper::along_packs(1, kColumns, kSide) | (filters + step * 2 * kColumns), step > 0);
     } while (++step < launch.steps);
     hopper::commit();
     hopper::await_products();
     sums.pin();
-    if (launch.buffers == 2) hopper::publish();
     hopper::sync_group(group);
     fetch(tile + launch.buffers * stride, buffer);
     store_tile(launch, launch.tiling.corner(tile), sums, thread);
-    if (launch.buffers == 2) continue;
-    hopper::publish();
-    hopper::sync_group(group);
   }
 #endif
 }
@@ -5449,13 +5488,13 @@ inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] cons
   const Index columns = recipe.starts_with("32") ? 32 : 64;
   const int buffers = recipe.ends_with("x2") ? 2 : 1;
   const auto kernel = columns == 32 ? convolve_tiles<32> : convolve_tiles<64>;
-  const Index filter_packs = round_up(depth, 2) * columns;
+  const Index filter_packs = hopper::kAlignment + round_up(depth, 2) * columns;
   const Index groups =
       lesser<Index>(kMostGroups, (hopper::prepare(device, kernel) - filter_packs) / buffers / patch.size());
   if (depth > Index{2} * Launch::kMostSteps || groups < 1) fail("the filters do not fit in shared memory");
 
   const Tiling tiling(problem.unknown == Unknown::Input ? problem.window.input : problem.window.output, problem.items);
-  Launch launch{problem, tiling, patch, Index{taps.positions}, buffers, static_cast<int>(divide_up(depth, 2)), {}, {}};
+  Launch launch{patch, problem, tiling, Index{taps.positions}, buffers, static_cast<int>(divide_up(depth, 2)), {}, {}};
   const auto start = [&](Index k) {
     const Index unit = k / patch.width;
     return patch.start(unit / taps.positions, taps.point(unit % taps.positions)) +
@@ -5471,6 +5510,7 @@ inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] cons
   const auto run = [=](const Queue& queue, const Operands& operands, char* /*workspace*/) {
     Launch bound = launch;
     bound.operands = operands;
+    bound.patch.point_at(problem.unknown == Unknown::Output ? operands.x : operands.y, problem.items);
     kernel<<<dim3(blocks, slices), groups * hopper::kGroupThreads, bytes, queue.stream>>>(bound);
     check_launch();
   };
@@ -5502,7 +5542,6 @@ using direct::kSide;
 
 inline constexpr int kGroups = 4;
 inline constexpr int kThreads = kGroups * hopper::kGroupThreads;
-inline constexpr int kStages = 4;
 inline constexpr int kSlotRows = 64;
 
 // The 64 rows of one product: evenly spaced units, each the channels of one plane under one tap.
@@ -5513,19 +5552,19 @@ struct Slot {
 };
 
 struct Slots {
-  static constexpr int kMost = 64;
+  static constexpr int kMost = 80;
 
   int count = 0;
   Slot at[kMost];
 };
 
 struct Launch {
-  direct::Tiling tiling;
   direct::Patch x;
   direct::Patch y;
+  direct::Tiling tiling;
   Slots slots;
-  Operands operands;
-  float* partials;  // [block][slot][row][column]
+  AxisDivisor stages;  // Tiles in shared memory at once.
+  float* partials;     // [block][slot][row][column]
 };
 
 #ifdef __CUDACC__
@@ -5538,47 +5577,50 @@ __global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kThreads : 32)
   const int first_slot = (blockIdx.y * kGroups + group) * kSlotsPerGroup;
   const int x_size = launch.x.size();
   const int stage_size = x_size + launch.y.size();
-  const auto stage = [&](int turn) {
-    return hopper::pack_address(hopper::shared_memory()) + turn % kStages * stage_size;
-  };
+  const unsigned first_stage = hopper::pack_address(hopper::shared_memory()) + hopper::kAlignment;
+  const auto turns = static_cast<int>(divide_up(launch.tiling.count - blockIdx.x, gridDim.x));
   const auto fetch = [&](int turn) {
-    if (const Index tile = blockIdx.x + Index{turn} * gridDim.x; tile < launch.tiling.count) {
-      const Point corner = launch.tiling.corner(tile);
-      launch.x.fetch(launch.operands.x, corner, 0, stage(turn), threadIdx.x, kThreads);
-      launch.y.fetch(launch.operands.y, corner, blockIdx.z * kColumns / kLanes, stage(turn) + x_size, threadIdx.x,
-                     kThreads);
-    }
-    hopper::end_batch_of_fetches();
+    if (threadIdx.x != 0 || turn >= turns) return;
+    const int stage = launch.stages.divide(turn).remainder;
+    const Point corner = launch.tiling.corner(blockIdx.x + Index{turn} * gridDim.x);
+    const hopper::Arrival arrival(stage);
+    arrival.expect(launch.x.count() + launch.y.count());
+    launch.x.fetch(corner, 0, first_stage + stage * stage_size, arrival);
+    launch.y.fetch(corner, blockIdx.z * kColumns, first_stage + stage * stage_size + x_size, arrival);
   };
+  std::uint64_t slots[kSlotsPerGroup];
+  MARVIN_UNROLL
+  for (int i = 0; i < kSlotsPerGroup; ++i) {
+    const unsigned slot = launch.slots.at[first_slot + i].operand;
+    slots[i] = hopper::across_packs(launch.x.width, slot >> 16, launch.x.line()) | (slot & 0xffff);
+  }
+  constexpr int kLine = kSide * kColumns / kLanes;
   hopper::Sums<kColumns> sums[kSlotsPerGroup] = {};
+  for (int stage = 0; threadIdx.x == 0 && stage < launch.stages; ++stage) hopper::Arrival(stage).initialise();
+  hopper::publish();
+  __syncthreads();
   await_inputs();
 
-  for (int turn = 0; turn < kStages - 1; ++turn) fetch(turn);
-  for (int turn = 0; blockIdx.x + Index{turn} * gridDim.x < launch.tiling.count; ++turn) {
-    hopper::publish_all_but<kStages - 2>();
-    __syncthreads();
-    if (first_slot >= launch.slots.count) {
-      fetch(turn + kStages - 1);
-      continue;
-    }
-    for (auto& slot : sums) slot.pin();
+  for (int turn = 0; turn < launch.stages; ++turn) fetch(turn);
+  for (int turn = 0; turn < turns; ++turn) {
+    const auto [phase, stage] = launch.stages.divide(turn);
+    const unsigned x = first_stage + stage * stage_size;
+    hopper::Arrival(stage).await(phase);
     MARVIN_UNROLL
     for (int line = 0; line < kSide; line += 2) {
-      const std::uint64_t y =
-          hopper::across_packs(kColumns / kLanes, 0, launch.y.line()) + stage(turn) + x_size + line * launch.y.line();
+      const std::uint64_t y = hopper::across_packs(kColumns / kLanes, 0, kLine) | (x + x_size + line * kLine);
       MARVIN_UNROLL
-      for (int i = 0; i < kSlotsPerGroup; ++i) {
-        const unsigned slot = launch.slots.at[first_slot + i].operand;
-        sums[i].template add<1>(hopper::across_packs(launch.x.width, slot >> 16, launch.x.line()) + stage(turn) +
-                                    (slot & 0xffff) + line * launch.x.line(),
-                                y, true);
-      }
+      for (int i = 0; i < kSlotsPerGroup; ++i)
+        sums[i].template add<1>(slots[i] + (x + line * launch.x.line()), y, true);
     }
+    // These products run on while the stage before them is filled again.
     hopper::commit();
-    fetch(turn + kStages - 1);
-    hopper::await_products();
-    for (auto& slot : sums) slot.pin();
+    hopper::await_products<1>();
+    __syncthreads();
+    if (turn > 0) fetch(turn - 1 + launch.stages);
   }
+  hopper::await_products();
+  for (auto& slot : sums) slot.pin();
 
   const int thread = threadIdx.x % hopper::kGroupThreads;
   const int columns = gridDim.z * kColumns;
@@ -5623,7 +5665,7 @@ struct AddBlocksKernel {
 
 inline Slots slots_for(const direct::Patch& x, const Extent& taps) {
   const auto start = [&](Index unit) { return x.start(unit / taps.positions, taps.point(unit % taps.positions)); };
-  const Index units = x.planes() * taps.positions;
+  const Index units = x.planes * taps.positions;
   Slots slots{};
   for (Index unit = 0, taken = 0; unit < units; unit += taken) {
     const unsigned spacing = unit + 1 < units ? start(unit + 1) - start(unit) : 0;
@@ -5633,7 +5675,7 @@ inline Slots slots_for(const direct::Patch& x, const Extent& taps) {
     }
     // Rows beyond the units are computed too and thrown away. They must not stray far from the patch.
     if (taken * x.width < kSlotRows / kLanes && spacing > 2U * x.line()) taken = 1;
-    if (slots.count + kGroups >= Slots::kMost) fail("the filters do not fit in registers");
+    if (slots.count + 4 * kGroups >= Slots::kMost) fail("the filters do not fit in registers");
     slots.at[slots.count++] = {start(unit) | (taken > 1 ? spacing : 0) << 16, static_cast<short>(unit),
                                static_cast<short>(taken)};
   }
@@ -5656,18 +5698,22 @@ inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] cons
   direct::Patch x(window.input, problem.in_channels, problem.in_channels, window.taps);
   std::copy_n(window.padding, kAxes, x.lead);
   const direct::Patch y(window.output, problem.out_channels, columns, Extent());
-  const Index packs = kStages * (x.size() + y.size()) + 2 * kLanes * x.line();
-  if (packs > hopper::prepare(device, kernel)) fail("the patches do not fit in shared memory");
-  const Launch launch{{window.output, problem.items}, x, y, slots_for(x, window.taps), {}, nullptr};
+  const Index spare = hopper::kAlignment + 2 * kLanes * x.line();
+  const Index stages = lesser<Index>(16, (hopper::prepare(device, kernel) - spare) / (x.size() + y.size()));
+  if (stages < 3) fail("the patches do not fit in shared memory");
+  const Index packs = spare + stages * (x.size() + y.size());
+  const Launch launch{x, y, {window.output, problem.items}, slots_for(x, window.taps), stages, nullptr};
+  const Index threads = lesser<Index>(kGroups, divide_up(launch.slots.count, per_group)) * hopper::kGroupThreads;
 
   dim3 blocks(1, divide_up(launch.slots.count, kGroups * per_group), divide_up(problem.out_channels, columns));
   blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / (blocks.y * blocks.z), 1, launch.tiling.count);
   const Grid sums{Index{launch.slots.count} * kSlotRows, blocks.z * columns};
   const auto run = [=](const Queue& queue, const Operands& operands, char* workspace) {
     Launch bound = launch;
-    bound.operands = operands;
+    bound.x.point_at(operands.x, problem.items);
+    bound.y.point_at(operands.y, problem.items);
     bound.partials = reinterpret_cast<float*>(workspace);
-    kernel<<<blocks, kThreads, packs * sizeof(uint4), queue.stream>>>(bound);
+    kernel<<<blocks, threads, packs * sizeof(uint4), queue.stream>>>(bound);
     check_launch();
     launch_each(queue, sums,
                 AddBlocksKernel{problem, launch.slots, x.width * kLanes, static_cast<int>(blocks.x), sums.count(),
@@ -5696,14 +5742,18 @@ inline constexpr Engine kEngine{"direct_filter", propose, restore};
 
 namespace marvin {
 
+inline std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
 class PlanCache {
  public:
   // `context` names all that a plan depends on besides its problem: the card, the libraries, the precision.
   explicit PlanCache(std::string context) : context_(std::move(context)) {
-    const auto variable = [](const char* name) { return std::string(std::getenv(name) ? std::getenv(name) : ""); };
-    if (!variable("HOME").empty()) folder_ = variable("HOME") + "/.cache/marvin";
-    if (!variable("XDG_CACHE_HOME").empty()) folder_ = variable("XDG_CACHE_HOME") + "/marvin";
-    if (!variable("MARVIN_CACHE").empty()) folder_ = variable("MARVIN_CACHE");
+    if (!environment("HOME").empty()) folder_ = environment("HOME") + "/.cache/marvin";
+    if (!environment("XDG_CACHE_HOME").empty()) folder_ = environment("XDG_CACHE_HOME") + "/marvin";
+    if (!environment("MARVIN_CACHE").empty()) folder_ = environment("MARVIN_CACHE");
   }
 
   std::optional<std::string> find(const std::string& problem) const {
@@ -6080,7 +6130,8 @@ class Tuner {
     const cudaDeviceProp& card = device_.properties();
     return text("marvin ", kVersion, ", ", card.name, " with ", card.multiProcessorCount, " SMs, CUDA ", CUDART_VERSION,
                 ", cuDNN ", cudnnGetVersion(), ", cuBLASLt ", cublasLtGetVersion(), ", ", about(kStorage).name,
-                constraints_.tf32 ? ", tf32" : "", constraints_.deterministic ? ", deterministic" : "");
+                constraints_.tf32 ? ", tf32" : "", constraints_.deterministic ? ", deterministic" : "",
+                preferred_.empty() ? "" : ", only ", preferred_);
   }
 
   template <class Item, class Work>
@@ -6099,8 +6150,7 @@ class Tuner {
     try {
       work();
       return true;
-    } catch (const Error& error) {
-      if (std::getenv("MARVIN_X_LOG")) fprintf(stderr, "   ! %.150s\n", error.what());
+    } catch (const Error&) {
       cudaGetLastError();
       return false;
     }
@@ -6157,6 +6207,8 @@ class Tuner {
     std::vector<Candidate> candidates = std::move(contest.candidates);
     std::erase_if(candidates,
                   [](const Candidate& c) { return !c.plan.run || c.plan.workspace > Constraints::kWorkspace; });
+    const auto is_other = [&](const Candidate& candidate) { return !candidate.name().starts_with(preferred_); };
+    if (!std::all_of(candidates.begin(), candidates.end(), is_other)) std::erase_if(candidates, is_other);
     Index workspace = 0;
     for (const Candidate& candidate : candidates) workspace = greater(workspace, candidate.plan.workspace);
     Trial trial(device_, problem, workspace);
@@ -6174,33 +6226,38 @@ class Tuner {
     device_.wait();  // An error that has killed the context is not one plan's to swallow.
 
     contest.winner = {&reference::kEngine, true, reference::restore(device_, problem, constraints_, "")};
-    std::string log;
-    std::set<std::string> seen;
-    for (const auto& [milliseconds, candidate] : ranking) {
-      std::string n =
-          candidate->name() + (candidate->engine == &cudnn::kEngine && candidate->plan.recipe.size() > 9 ? "(rt)" : "");
-      if (seen.insert(n).second)
-        log += text(' ', n, candidate->plan.recipe.size() < 9 ? "#" + candidate->plan.recipe : "", '=',
-                    fixed_text(milliseconds * 1000, 1));
-    }
     for (const auto& [milliseconds, candidate] : ranking) {
       bool right = false;
       attempt([&, candidate = candidate] {
         right = trial.is_right(with_epilogue(problem, *candidate).plan, constraints_);
       });
-      if (!right) log += " WRONG:" + candidate->name();
-      if (!right) continue;
-      contest.winner = *candidate;
+      if (!right) {
+        if (logs_) console_.notice(text(problem.key(), ": ", candidate->name(), " gave a wrong result"));
+        continue;
+      }
+      contest.winner = static_cast<const Choice&>(*candidate);
       cache_.store(problem.key(), contest.winner.name() + '\n' + contest.winner.plan.recipe);
       break;
     }
-    if (std::getenv("MARVIN_X_LOG"))
-      fprintf(stderr, "%s |%d|%s\n", problem.key().c_str(), (int)candidates.size(), log.c_str());
+    if (logs_) log(problem, ranking);
+  }
+
+  // The best time of each engine.
+  void log(const Problem& problem, const std::multimap<double, const Candidate*>& ranking) const {
+    std::string line = problem.key() + ':';
+    std::set<std::string> seen;
+    for (const auto& [milliseconds, candidate] : ranking) {
+      if (seen.insert(candidate->name()).second)
+        line += text(' ', candidate->name(), '=', fixed_text(milliseconds * 1000, 1));
+    }
+    console_.notice(line + " us");
   }
 
   const Device& device_;
   Console& console_;
   Constraints constraints_;
+  std::string preferred_ = environment("MARVIN_ENGINE");
+  bool logs_ = !environment("MARVIN_LOG_PLANS").empty();
   PlanCache cache_;
 };
 
@@ -8718,7 +8775,7 @@ struct LocalNorm {
   }
 
   template <int kHalo>
-  static MARVIN_HOST_DEVICE Pack backward(Cell cell, const LocalNorm& self, bool gates, PackIn input,
+  static MARVIN_HOST_DEVICE void backward(Cell cell, const LocalNorm& self, bool gates, PackIn input,
                                           PackIn output_gradient, PackOut dx) {
     Span<2 * kHalo> x;
     Span<kHalo> dy;
@@ -8742,7 +8799,6 @@ struct LocalNorm {
       result[lane] = gates && x[lane] <= 0 ? 0 : dy[lane] - 2 * self.factor * self.beta * x[lane] * pull;
     }
     dx.put(cell, result);
-    return result;
   }
 };
 
@@ -8776,9 +8832,12 @@ struct Lrn : Layer {
 
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
-    if (size / 2 <= kUsualHalo)
-      return write_gated_gradient<LocalNorm::backward<kUsualHalo>>(steps, in[0], norm(), in[0]->rectified, in[0], dy);
-    steps.each<LocalNorm::backward<kWidestHalo>>(in[0]->packs(), norm(), false, in[0], dy, steps.gradient(in[0]));
+    Value* dx = steps.gradient(in[0]);
+    steps.gating(dx, [&] {
+      size / 2 <= kUsualHalo
+          ? steps.each<LocalNorm::backward<kUsualHalo>>(dx->packs(), norm(), in[0]->rectified, in[0], dy, dx)
+          : steps.each<LocalNorm::backward<kWidestHalo>>(dx->packs(), norm(), in[0]->rectified, in[0], dy, dx);
+    });
   }
 };
 

@@ -10,8 +10,8 @@
 
 #include "../device/device.hpp"
 
-#if CUDART_VERSION < 12030 || CUDNN_MAJOR != 9 || CUDNN_MINOR < 8
-#error "Marvin needs CUDA 12.3 or newer, and cuDNN 9.8 or a newer cuDNN 9."
+#if CUDART_VERSION < 12050 || CUDNN_MAJOR != 9 || CUDNN_MINOR < 8
+#error "Marvin needs CUDA 12.5 or newer, and cuDNN 9.8 or a newer cuDNN 9."
 #endif
 
 namespace marvin::cudnn {

@@ -11,9 +11,9 @@ inline constexpr int kMostGroups = 6;
 struct Launch {
   static constexpr int kMostSteps = 224;
 
+  Patch patch;
   Problem problem;
   Tiling tiling;
-  Patch patch;
   AxisDivisor taps;
   int buffers;  // For each warpgroup: 1, or 2 if there is room.
   int steps;    // Each sums over two packs. They are ordered by plane, then tap, then place in the cell.
@@ -92,40 +92,40 @@ __global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kMostGroups* hopper::k
   const int group = __shfl_sync(0xffffffffU, threadIdx.x / hopper::kGroupThreads, 0);
   const int thread = threadIdx.x % hopper::kGroupThreads;
   const int size = patch.size();
-  const unsigned filters = hopper::pack_address(hopper::shared_memory());
-  const unsigned first_buffer = filters + launch.steps * 2 * kColumns + group * launch.buffers * size;
-  const StorageT* source = launch.problem.unknown == Unknown::Output ? launch.operands.x : launch.operands.y;
+  const unsigned filters = hopper::pack_address(hopper::shared_memory()) + hopper::kAlignment;
+  const unsigned first_buffer = filters + launch.steps * 2 * kColumns;
   const Index stride = gridDim.x * (blockDim.x / hopper::kGroupThreads);
-  const auto fetch = [&](Index tile, unsigned buffer) {
-    if (tile < launch.tiling.count)
-      patch.fetch(source, launch.tiling.corner(tile), 0, buffer, thread, hopper::kGroupThreads);
+  const auto fetch = [&](Index tile, int buffer) {
+    if (thread != 0 || tile >= launch.tiling.count) return;
+    const hopper::Arrival arrival(buffer);
+    arrival.expect(patch.count());
+    patch.fetch(launch.tiling.corner(tile), 0, first_buffer + buffer * size, arrival);
   };
   const std::uint64_t patch_layout = hopper::along_packs(patch.width, 0, patch.line());
   Index tile = group * gridDim.x + blockIdx.x;
+  for (int i = 0; thread == 0 && i < launch.buffers; ++i) hopper::Arrival(group * launch.buffers + i).initialise();
+  hopper::publish();
   await_inputs();
 
-  for (int i = 0; i < launch.buffers; ++i) fetch(tile + i * stride, first_buffer + i * size);
-  fetch_filters<kColumns>(launch, hopper::shared_memory());
+  for (int i = 0; i < launch.buffers; ++i) fetch(tile + i * stride, group * launch.buffers + i);
+  fetch_filters<kColumns>(launch, hopper::shared_memory() + hopper::kAlignment);
   hopper::publish();
   __syncthreads();
   hopper::Sums<kColumns> sums{};
   for (int turn = 0; tile < launch.tiling.count; tile += stride, ++turn) {
-    const unsigned buffer = first_buffer + (turn & (launch.buffers - 1)) * size;
+    const int buffer = group * launch.buffers + (turn & (launch.buffers - 1));
+    hopper::Arrival(buffer).await(turn >> (launch.buffers - 1));
     int step = 0;
     do {
-      sums.add(patch_layout | (buffer + launch.patch_operands[step]),
+      sums.add(patch_layout | (first_buffer + buffer * size + launch.patch_operands[step]),
                hopper::along_packs(1, kColumns, kSide) | (filters + step * 2 * kColumns), step > 0);
     } while (++step < launch.steps);
     hopper::commit();
     hopper::await_products();
     sums.pin();
-    if (launch.buffers == 2) hopper::publish();
     hopper::sync_group(group);
     fetch(tile + launch.buffers * stride, buffer);
     store_tile(launch, launch.tiling.corner(tile), sums, thread);
-    if (launch.buffers == 2) continue;
-    hopper::publish();
-    hopper::sync_group(group);
   }
 #endif
 }
@@ -153,13 +153,13 @@ inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] cons
   const Index columns = recipe.starts_with("32") ? 32 : 64;
   const int buffers = recipe.ends_with("x2") ? 2 : 1;
   const auto kernel = columns == 32 ? convolve_tiles<32> : convolve_tiles<64>;
-  const Index filter_packs = round_up(depth, 2) * columns;
+  const Index filter_packs = hopper::kAlignment + round_up(depth, 2) * columns;
   const Index groups =
       lesser<Index>(kMostGroups, (hopper::prepare(device, kernel) - filter_packs) / buffers / patch.size());
   if (depth > Index{2} * Launch::kMostSteps || groups < 1) fail("the filters do not fit in shared memory");
 
   const Tiling tiling(problem.unknown == Unknown::Input ? problem.window.input : problem.window.output, problem.items);
-  Launch launch{problem, tiling, patch, Index{taps.positions}, buffers, static_cast<int>(divide_up(depth, 2)), {}, {}};
+  Launch launch{patch, problem, tiling, Index{taps.positions}, buffers, static_cast<int>(divide_up(depth, 2)), {}, {}};
   const auto start = [&](Index k) {
     const Index unit = k / patch.width;
     return patch.start(unit / taps.positions, taps.point(unit % taps.positions)) +
@@ -175,6 +175,7 @@ inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] cons
   const auto run = [=](const Queue& queue, const Operands& operands, char* /*workspace*/) {
     Launch bound = launch;
     bound.operands = operands;
+    bound.patch.point_at(problem.unknown == Unknown::Output ? operands.x : operands.y, problem.items);
     kernel<<<dim3(blocks, slices), groups * hopper::kGroupThreads, bytes, queue.stream>>>(bound);
     check_launch();
   };

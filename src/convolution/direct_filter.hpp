@@ -11,7 +11,6 @@ using direct::kSide;
 
 inline constexpr int kGroups = 4;
 inline constexpr int kThreads = kGroups * hopper::kGroupThreads;
-inline constexpr int kStages = 4;
 inline constexpr int kSlotRows = 64;
 
 // The 64 rows of one product: evenly spaced units, each the channels of one plane under one tap.
@@ -22,19 +21,19 @@ struct Slot {
 };
 
 struct Slots {
-  static constexpr int kMost = 64;
+  static constexpr int kMost = 80;
 
   int count = 0;
   Slot at[kMost];
 };
 
 struct Launch {
-  direct::Tiling tiling;
   direct::Patch x;
   direct::Patch y;
+  direct::Tiling tiling;
   Slots slots;
-  Operands operands;
-  float* partials;  // [block][slot][row][column]
+  AxisDivisor stages;  // Tiles in shared memory at once.
+  float* partials;     // [block][slot][row][column]
 };
 
 #ifdef __CUDACC__
@@ -47,47 +46,50 @@ __global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kThreads : 32)
   const int first_slot = (blockIdx.y * kGroups + group) * kSlotsPerGroup;
   const int x_size = launch.x.size();
   const int stage_size = x_size + launch.y.size();
-  const auto stage = [&](int turn) {
-    return hopper::pack_address(hopper::shared_memory()) + turn % kStages * stage_size;
-  };
+  const unsigned first_stage = hopper::pack_address(hopper::shared_memory()) + hopper::kAlignment;
+  const auto turns = static_cast<int>(divide_up(launch.tiling.count - blockIdx.x, gridDim.x));
   const auto fetch = [&](int turn) {
-    if (const Index tile = blockIdx.x + Index{turn} * gridDim.x; tile < launch.tiling.count) {
-      const Point corner = launch.tiling.corner(tile);
-      launch.x.fetch(launch.operands.x, corner, 0, stage(turn), threadIdx.x, kThreads);
-      launch.y.fetch(launch.operands.y, corner, blockIdx.z * kColumns / kLanes, stage(turn) + x_size, threadIdx.x,
-                     kThreads);
-    }
-    hopper::end_batch_of_fetches();
+    if (threadIdx.x != 0 || turn >= turns) return;
+    const int stage = launch.stages.divide(turn).remainder;
+    const Point corner = launch.tiling.corner(blockIdx.x + Index{turn} * gridDim.x);
+    const hopper::Arrival arrival(stage);
+    arrival.expect(launch.x.count() + launch.y.count());
+    launch.x.fetch(corner, 0, first_stage + stage * stage_size, arrival);
+    launch.y.fetch(corner, blockIdx.z * kColumns, first_stage + stage * stage_size + x_size, arrival);
   };
+  std::uint64_t slots[kSlotsPerGroup];
+  MARVIN_UNROLL
+  for (int i = 0; i < kSlotsPerGroup; ++i) {
+    const unsigned slot = launch.slots.at[first_slot + i].operand;
+    slots[i] = hopper::across_packs(launch.x.width, slot >> 16, launch.x.line()) | (slot & 0xffff);
+  }
+  constexpr int kLine = kSide * kColumns / kLanes;
   hopper::Sums<kColumns> sums[kSlotsPerGroup] = {};
+  for (int stage = 0; threadIdx.x == 0 && stage < launch.stages; ++stage) hopper::Arrival(stage).initialise();
+  hopper::publish();
+  __syncthreads();
   await_inputs();
 
-  for (int turn = 0; turn < kStages - 1; ++turn) fetch(turn);
-  for (int turn = 0; blockIdx.x + Index{turn} * gridDim.x < launch.tiling.count; ++turn) {
-    hopper::publish_all_but<kStages - 2>();
-    __syncthreads();
-    if (first_slot >= launch.slots.count) {
-      fetch(turn + kStages - 1);
-      continue;
-    }
-    for (auto& slot : sums) slot.pin();
+  for (int turn = 0; turn < launch.stages; ++turn) fetch(turn);
+  for (int turn = 0; turn < turns; ++turn) {
+    const auto [phase, stage] = launch.stages.divide(turn);
+    const unsigned x = first_stage + stage * stage_size;
+    hopper::Arrival(stage).await(phase);
     MARVIN_UNROLL
     for (int line = 0; line < kSide; line += 2) {
-      const std::uint64_t y =
-          hopper::across_packs(kColumns / kLanes, 0, launch.y.line()) + stage(turn) + x_size + line * launch.y.line();
+      const std::uint64_t y = hopper::across_packs(kColumns / kLanes, 0, kLine) | (x + x_size + line * kLine);
       MARVIN_UNROLL
-      for (int i = 0; i < kSlotsPerGroup; ++i) {
-        const unsigned slot = launch.slots.at[first_slot + i].operand;
-        sums[i].template add<1>(hopper::across_packs(launch.x.width, slot >> 16, launch.x.line()) + stage(turn) +
-                                    (slot & 0xffff) + line * launch.x.line(),
-                                y, true);
-      }
+      for (int i = 0; i < kSlotsPerGroup; ++i)
+        sums[i].template add<1>(slots[i] + (x + line * launch.x.line()), y, true);
     }
+    // These products run on while the stage before them is filled again.
     hopper::commit();
-    fetch(turn + kStages - 1);
-    hopper::await_products();
-    for (auto& slot : sums) slot.pin();
+    hopper::await_products<1>();
+    __syncthreads();
+    if (turn > 0) fetch(turn - 1 + launch.stages);
   }
+  hopper::await_products();
+  for (auto& slot : sums) slot.pin();
 
   const int thread = threadIdx.x % hopper::kGroupThreads;
   const int columns = gridDim.z * kColumns;
@@ -132,7 +134,7 @@ struct AddBlocksKernel {
 
 inline Slots slots_for(const direct::Patch& x, const Extent& taps) {
   const auto start = [&](Index unit) { return x.start(unit / taps.positions, taps.point(unit % taps.positions)); };
-  const Index units = x.planes() * taps.positions;
+  const Index units = x.planes * taps.positions;
   Slots slots{};
   for (Index unit = 0, taken = 0; unit < units; unit += taken) {
     const unsigned spacing = unit + 1 < units ? start(unit + 1) - start(unit) : 0;
@@ -142,7 +144,7 @@ inline Slots slots_for(const direct::Patch& x, const Extent& taps) {
     }
     // Rows beyond the units are computed too and thrown away. They must not stray far from the patch.
     if (taken * x.width < kSlotRows / kLanes && spacing > 2U * x.line()) taken = 1;
-    if (slots.count + kGroups >= Slots::kMost) fail("the filters do not fit in registers");
+    if (slots.count + 4 * kGroups >= Slots::kMost) fail("the filters do not fit in registers");
     slots.at[slots.count++] = {start(unit) | (taken > 1 ? spacing : 0) << 16, static_cast<short>(unit),
                                static_cast<short>(taken)};
   }
@@ -165,18 +167,22 @@ inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] cons
   direct::Patch x(window.input, problem.in_channels, problem.in_channels, window.taps);
   std::copy_n(window.padding, kAxes, x.lead);
   const direct::Patch y(window.output, problem.out_channels, columns, Extent());
-  const Index packs = kStages * (x.size() + y.size()) + 2 * kLanes * x.line();
-  if (packs > hopper::prepare(device, kernel)) fail("the patches do not fit in shared memory");
-  const Launch launch{{window.output, problem.items}, x, y, slots_for(x, window.taps), {}, nullptr};
+  const Index spare = hopper::kAlignment + 2 * kLanes * x.line();
+  const Index stages = lesser<Index>(16, (hopper::prepare(device, kernel) - spare) / (x.size() + y.size()));
+  if (stages < 3) fail("the patches do not fit in shared memory");
+  const Index packs = spare + stages * (x.size() + y.size());
+  const Launch launch{x, y, {window.output, problem.items}, slots_for(x, window.taps), stages, nullptr};
+  const Index threads = lesser<Index>(kGroups, divide_up(launch.slots.count, per_group)) * hopper::kGroupThreads;
 
   dim3 blocks(1, divide_up(launch.slots.count, kGroups * per_group), divide_up(problem.out_channels, columns));
   blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / (blocks.y * blocks.z), 1, launch.tiling.count);
   const Grid sums{Index{launch.slots.count} * kSlotRows, blocks.z * columns};
   const auto run = [=](const Queue& queue, const Operands& operands, char* workspace) {
     Launch bound = launch;
-    bound.operands = operands;
+    bound.x.point_at(operands.x, problem.items);
+    bound.y.point_at(operands.y, problem.items);
     bound.partials = reinterpret_cast<float*>(workspace);
-    kernel<<<blocks, kThreads, packs * sizeof(uint4), queue.stream>>>(bound);
+    kernel<<<blocks, threads, packs * sizeof(uint4), queue.stream>>>(bound);
     check_launch();
     launch_each(queue, sums,
                 AddBlocksKernel{problem, launch.slots, x.width * kLanes, static_cast<int>(blocks.x), sums.count(),

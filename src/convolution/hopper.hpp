@@ -13,6 +13,9 @@ namespace marvin::hopper {
 
 inline constexpr int kGroupThreads = 128;
 
+// Swizzled data starts at a multiple of this many packs. The first such stretch of shared memory holds the barriers.
+inline constexpr int kAlignment = 64;
+
 // An operand's descriptor, to which its address is added. Shared memory holds it in rows of `width` packs, in groups
 // of eight rows. All distances count packs.
 MARVIN_HOST_DEVICE constexpr std::uint64_t descriptor(int width, unsigned leading, unsigned stride) {
@@ -50,12 +53,9 @@ Index prepare(const Device& device, Kernel kernel) {
 #if MARVIN_HAS_WARPGROUPS
 
 __device__ inline uint4* shared_memory() {
-  extern __shared__ __align__(128) uint4 all_packs[];
+  extern __shared__ __align__(1024) uint4 all_packs[];
   return all_packs;
 }
-
-// Where the tensor cores look for a pack. The packs of a row are permuted, so that eight rows never share a bank.
-__device__ inline unsigned swizzled(unsigned address, int width) { return address ^ (address / 8 & (width - 1)); }
 
 __device__ inline unsigned pack_address(const void* shared) {
   return static_cast<unsigned>(__cvta_generic_to_shared(shared)) / 16;
@@ -70,17 +70,37 @@ __device__ inline void fetch(unsigned target, const void* source, bool real) {
 // Ends this thread's copies and stores, and shows them to the tensor cores. A barrier must follow.
 __device__ inline void publish() { asm volatile("cp.async.wait_all;\nfence.proxy.async.shared::cta;" ::: "memory"); }
 
-__device__ inline void end_batch_of_fetches() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// A barrier in one pack of shared memory, whose phase ends when the copy engine has delivered the bytes expected.
+struct Arrival {
+  unsigned address;
 
-template <int kLatestBatches>
-__device__ void publish_all_but() {
-  asm volatile("cp.async.wait_group %0;\nfence.proxy.async.shared::cta;" ::"n"(kLatestBatches) : "memory");
-}
+  __device__ explicit Arrival(int index) : address((pack_address(shared_memory()) + index) * 16) {}
+
+  // publish() and a barrier must follow.
+  __device__ void initialise() const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address) : "memory");
+  }
+
+  __device__ void expect(int packs) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(packs * 16) : "memory");
+  }
+
+  __device__ void await(int phase) const {
+    asm volatile(
+        "{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN;}" ::"r"(address),
+        "r"(phase & 1)
+        : "memory");
+  }
+};
 
 __device__ inline void commit() {
   asm volatile("wgmma.fence.sync.aligned;\nwgmma.commit_group.sync.aligned;" ::: "memory");
 }
-__device__ inline void await_products() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+template <int kBatchesLeft = 0>
+__device__ void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kBatchesLeft) : "memory");
+}
 
 __device__ inline void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 

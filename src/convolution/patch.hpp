@@ -2,6 +2,8 @@
 // It is fetched once, and each tap of a filter is then only another starting address.
 #pragma once
 
+#include <cudaTypedefs.h>
+
 #include "hopper.hpp"
 #include "problem.hpp"
 
@@ -36,50 +38,68 @@ struct Tiling {
 
 // Planes of cells, each cell with `width` of its packs. Addresses and sizes count packs.
 struct Patch {
+  CUtensorMap map{};
   Extent source;
-  int source_packs = 0;
+  Index channels = 0;
   Extent cells;
   int lead[kAxes] = {};  // How far before its tile it starts.
-  AxisDivisor packs;
   AxisDivisor width;
+  int planes = 0;
   int plane = 0;
-  int count = 0;
+  int packs = 0;  // Of one cell, in all planes.
 
   Patch() = default;
-  Patch(const Extent& tensor, Index channels, Index fetched_channels, const Extent& taps)
+  Patch(const Extent& tensor, Index all_channels, Index fetched_channels, const Extent& taps)
       : source(tensor),
-        source_packs(static_cast<int>(channels / kLanes)),
+        channels(all_channels),
         cells({taps.size[0], taps.size[1] + kSide - 1, taps.size[2] + kSide - 1}),
-        packs(fetched_channels / kLanes),
-        width(std::gcd<int>(packs, 8)),
-        plane(static_cast<int>(cells.positions | 1) * width),  // Odd, so that planes start in different banks.
-        count(static_cast<int>(cells.positions * packs)) {}
+        width(std::gcd(fetched_channels / kLanes, 8)),
+        planes(static_cast<int>(fetched_channels / kLanes / width)),
+        plane(static_cast<int>(round_up(cells.positions, 8) * width)),
+        packs(planes * width) {}
 
-  int planes() const { return packs / width; }
-  MARVIN_HOST_DEVICE int size() const { return static_cast<int>(round_up(Index{plane} * (packs / width), 8)); }
+  MARVIN_HOST_DEVICE int size() const { return (plane * planes + hopper::kAlignment - 1) & -hopper::kAlignment; }
+  MARVIN_HOST_DEVICE int count() const { return static_cast<int>(cells.positions) * packs; }
   MARVIN_HOST_DEVICE int line() const { return cells.size[2] * width; }
   unsigned start(Index plane_index, const Point& tap) const {
     return static_cast<unsigned>(plane_index * plane + cells.row(tap) * width);
   }
 
+  // Describes the tensor to the copy engine, which fills what lies outside it with zeros.
+  void point_at(StorageT* tensor, Index items) {
+    constexpr int kRank = kAxes + 2;
+    void* encode = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault),
+          "asking the driver for tensor maps");
+    const Shape sizes{channels, source.size[2], source.size[1], source.size[0], items};
+    const Shape box{Index{width} * kLanes, cells.size[2], cells.size[1], cells.size[0], 1};
+    const std::vector<cuuint64_t> tensor_sizes(sizes.begin(), sizes.end());
+    const std::vector<cuuint32_t> box_sizes(box.begin(), box.end());
+    const std::vector<cuuint32_t> steps(kRank, 1);
+    std::vector<cuuint64_t> strides(kRank);
+    std::inclusive_scan(tensor_sizes.begin(), tensor_sizes.end(), strides.begin(), std::multiplies(), sizeof(StorageT));
+    const auto swizzle =
+        static_cast<CUtensorMapSwizzle>(std::countr_zero(static_cast<unsigned>(width)));  // None, 32, 64 or 128 bytes.
+    if (!encode || reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(encode)(
+                       &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, tensor, tensor_sizes.data(), strides.data(),
+                       box_sizes.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+      fail("the copy engine cannot fetch patches of ", box);
+    }
+  }
+
 #if MARVIN_HAS_WARPGROUPS
-  // Zeros stand for what lies outside the tensor.
-  __device__ void fetch(const StorageT* tensor, const Point& tile, int first_pack, unsigned buffer, int thread,
-                        int threads) const {
-    const uint4* item = reinterpret_cast<const uint4*>(tensor) + tile.item * source.positions * source_packs;
-    for (int i = thread; i < count; i += threads) {
-      const auto [cell, pack] = packs.divide(i);
-      const auto [row, dx] = cells.size[2].divide(cell);
-      const auto [dz, dy] = cells.size[1].divide(row);
-      const auto [plane_index, in_cell] = width.divide(pack);
-      const int z = tile.at[0] - lead[0] + dz;
-      const int y = tile.at[1] - lead[1] + dy;
-      const int x = tile.at[2] - lead[2] + dx;
-      const bool real =
-          source.holds(0, z) & source.holds(1, y) & source.holds(2, x) & (first_pack + pack < source_packs);
-      const int offset = real ? ((z * source.size[1] + y) * source.size[2] + x) * source_packs + first_pack + pack : 0;
-      hopper::fetch(hopper::swizzled(buffer + plane_index * plane + cell * width + in_cell, width), item + offset,
-                    real);
+  // One thread calls this.
+  __device__ void fetch(const Point& tile, int first_channel, unsigned buffer, hopper::Arrival arrival) const {
+    for (int i = 0; i < planes; ++i) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, "
+          "%6}], [%7];"
+          :
+          : "r"((buffer + i * plane) * 16), "l"(&map), "r"(first_channel + i * width * kLanes),
+            "r"(tile.at[2] - lead[2]), "r"(tile.at[1] - lead[1]), "r"(tile.at[0] - lead[0]),
+            "r"(static_cast<int>(tile.item)), "r"(arrival.address)
+          : "memory");
     }
   }
 #endif

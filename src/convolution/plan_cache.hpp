@@ -8,14 +8,18 @@
 
 namespace marvin {
 
+inline std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
 class PlanCache {
  public:
   // `context` names all that a plan depends on besides its problem: the card, the libraries, the precision.
   explicit PlanCache(std::string context) : context_(std::move(context)) {
-    const auto variable = [](const char* name) { return std::string(std::getenv(name) ? std::getenv(name) : ""); };
-    if (!variable("HOME").empty()) folder_ = variable("HOME") + "/.cache/marvin";
-    if (!variable("XDG_CACHE_HOME").empty()) folder_ = variable("XDG_CACHE_HOME") + "/marvin";
-    if (!variable("MARVIN_CACHE").empty()) folder_ = variable("MARVIN_CACHE");
+    if (!environment("HOME").empty()) folder_ = environment("HOME") + "/.cache/marvin";
+    if (!environment("XDG_CACHE_HOME").empty()) folder_ = environment("XDG_CACHE_HOME") + "/marvin";
+    if (!environment("MARVIN_CACHE").empty()) folder_ = environment("MARVIN_CACHE");
   }
 
   std::optional<std::string> find(const std::string& problem) const {

@@ -87,7 +87,8 @@ class Tuner {
     const cudaDeviceProp& card = device_.properties();
     return text("marvin ", kVersion, ", ", card.name, " with ", card.multiProcessorCount, " SMs, CUDA ", CUDART_VERSION,
                 ", cuDNN ", cudnnGetVersion(), ", cuBLASLt ", cublasLtGetVersion(), ", ", about(kStorage).name,
-                constraints_.tf32 ? ", tf32" : "", constraints_.deterministic ? ", deterministic" : "");
+                constraints_.tf32 ? ", tf32" : "", constraints_.deterministic ? ", deterministic" : "",
+                preferred_.empty() ? "" : ", only ", preferred_);
   }
 
   template <class Item, class Work>
@@ -106,8 +107,7 @@ class Tuner {
     try {
       work();
       return true;
-    } catch (const Error& error) {
-      if (std::getenv("MARVIN_X_LOG")) fprintf(stderr, "   ! %.150s\n", error.what());
+    } catch (const Error&) {
       cudaGetLastError();
       return false;
     }
@@ -164,6 +164,8 @@ class Tuner {
     std::vector<Candidate> candidates = std::move(contest.candidates);
     std::erase_if(candidates,
                   [](const Candidate& c) { return !c.plan.run || c.plan.workspace > Constraints::kWorkspace; });
+    const auto is_other = [&](const Candidate& candidate) { return !candidate.name().starts_with(preferred_); };
+    if (!std::all_of(candidates.begin(), candidates.end(), is_other)) std::erase_if(candidates, is_other);
     Index workspace = 0;
     for (const Candidate& candidate : candidates) workspace = greater(workspace, candidate.plan.workspace);
     Trial trial(device_, problem, workspace);
@@ -181,33 +183,38 @@ class Tuner {
     device_.wait();  // An error that has killed the context is not one plan's to swallow.
 
     contest.winner = {&reference::kEngine, true, reference::restore(device_, problem, constraints_, "")};
-    std::string log;
-    std::set<std::string> seen;
-    for (const auto& [milliseconds, candidate] : ranking) {
-      std::string n =
-          candidate->name() + (candidate->engine == &cudnn::kEngine && candidate->plan.recipe.size() > 9 ? "(rt)" : "");
-      if (seen.insert(n).second)
-        log += text(' ', n, candidate->plan.recipe.size() < 9 ? "#" + candidate->plan.recipe : "", '=',
-                    fixed_text(milliseconds * 1000, 1));
-    }
     for (const auto& [milliseconds, candidate] : ranking) {
       bool right = false;
       attempt([&, candidate = candidate] {
         right = trial.is_right(with_epilogue(problem, *candidate).plan, constraints_);
       });
-      if (!right) log += " WRONG:" + candidate->name();
-      if (!right) continue;
-      contest.winner = *candidate;
+      if (!right) {
+        if (logs_) console_.notice(text(problem.key(), ": ", candidate->name(), " gave a wrong result"));
+        continue;
+      }
+      contest.winner = static_cast<const Choice&>(*candidate);
       cache_.store(problem.key(), contest.winner.name() + '\n' + contest.winner.plan.recipe);
       break;
     }
-    if (std::getenv("MARVIN_X_LOG"))
-      fprintf(stderr, "%s |%d|%s\n", problem.key().c_str(), (int)candidates.size(), log.c_str());
+    if (logs_) log(problem, ranking);
+  }
+
+  // The best time of each engine.
+  void log(const Problem& problem, const std::multimap<double, const Candidate*>& ranking) const {
+    std::string line = problem.key() + ':';
+    std::set<std::string> seen;
+    for (const auto& [milliseconds, candidate] : ranking) {
+      if (seen.insert(candidate->name()).second)
+        line += text(' ', candidate->name(), '=', fixed_text(milliseconds * 1000, 1));
+    }
+    console_.notice(line + " us");
   }
 
   const Device& device_;
   Console& console_;
   Constraints constraints_;
+  std::string preferred_ = environment("MARVIN_ENGINE");
+  bool logs_ = !environment("MARVIN_LOG_PLANS").empty();
   PlanCache cache_;
 };
 

@@ -79,13 +79,24 @@ struct Concat : Layer {
     }
   }
 
+  // The same pass applies the gradient of the input's ReLU, and sums that of its bias.
+  static void split_off(Steps& steps, Value* input, Index first, Value* dy) {
+    Value* dx = steps.gradient(input);
+    Value* gate = input->rectified ? input : nullptr;
+    Value* bias = bias_gradient_behind(steps, input);
+    const Index packs = dy->packs().columns;
+    steps.gating(dx, [&] {
+      if (!bias) return steps.each<split_packs>(dx->packs(), first, packs, dy, gate, dx);
+      steps.sums(dx->packs(), steps.bind<split_packs>(first, packs, dy, gate, dx), steps.bind<store_total>(bias));
+    });
+  }
+
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
     Index first = 0;
     for (Value* input : in) {
       if (input->needs_gradient && out[0]->is_packed()) {
-        write_gated_gradient<split_packs>(steps, input, first, dy->packs().columns, dy,
-                                          input->rectified ? input : nullptr);
+        split_off(steps, input, first, dy);
       } else if (input->needs_gradient) {
         steps.each<split>(grid_of(input), first, dy, steps.gradient(input));
       }

@@ -20,15 +20,4 @@ inline Value* bias_gradient_behind(Steps& steps, const Value* value) {
   return steps.fuses() && value->consumers.size() == 1 ? steps.gradient(value->bias) : nullptr;
 }
 
-// Runs a kernel that writes the gradient of `value`, gated if that is rectified, and returns each pack that it wrote.
-template <auto kFunction, class... Arguments>
-void write_gated_gradient(Steps& steps, Value* value, const Arguments&... arguments) {
-  Value* gradient = steps.gradient(value);
-  Value* bias = gradient->begun ? nullptr : bias_gradient_behind(steps, value);
-  steps.gating(gradient, [&] {
-    if (!bias) return steps.each<kFunction>(value->packs(), arguments..., gradient);
-    steps.sums(value->packs(), steps.bind<kFunction>(arguments..., gradient), steps.bind<store_total>(bias));
-  });
-}
-
 }  // namespace marvin

@@ -1,7 +1,7 @@
 // LRN: each number divided by a power of the sum of squares of its neighbours across channels.
 #pragma once
 
-#include "epilogue.hpp"
+#include "../steps/steps.hpp"
 
 namespace marvin {
 
@@ -62,7 +62,7 @@ struct LocalNorm {
   }
 
   template <int kHalo>
-  static MARVIN_HOST_DEVICE Pack backward(Cell cell, const LocalNorm& self, bool gates, PackIn input,
+  static MARVIN_HOST_DEVICE void backward(Cell cell, const LocalNorm& self, bool gates, PackIn input,
                                           PackIn output_gradient, PackOut dx) {
     Span<2 * kHalo> x;
     Span<kHalo> dy;
@@ -86,7 +86,6 @@ struct LocalNorm {
       result[lane] = gates && x[lane] <= 0 ? 0 : dy[lane] - 2 * self.factor * self.beta * x[lane] * pull;
     }
     dx.put(cell, result);
-    return result;
   }
 };
 
@@ -120,9 +119,12 @@ struct Lrn : Layer {
 
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
-    if (size / 2 <= kUsualHalo)
-      return write_gated_gradient<LocalNorm::backward<kUsualHalo>>(steps, in[0], norm(), in[0]->rectified, in[0], dy);
-    steps.each<LocalNorm::backward<kWidestHalo>>(in[0]->packs(), norm(), false, in[0], dy, steps.gradient(in[0]));
+    Value* dx = steps.gradient(in[0]);
+    steps.gating(dx, [&] {
+      size / 2 <= kUsualHalo
+          ? steps.each<LocalNorm::backward<kUsualHalo>>(dx->packs(), norm(), in[0]->rectified, in[0], dy, dx)
+          : steps.each<LocalNorm::backward<kWidestHalo>>(dx->packs(), norm(), in[0]->rectified, in[0], dy, dx);
+    });
   }
 };
 

@@ -56,6 +56,12 @@ def gpu_count() -> int:
     return library("half").marvin_gpu_count()
 
 
+@cache
+def gpu_is_hopper() -> bool:
+    query = ["nvidia-smi", "--id=0", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    return subprocess.run(query, capture_output=True, text=True, check=True).stdout.strip() == "9.0"
+
+
 @contextmanager
 def redirected(descriptor: int) -> Iterator[IO[bytes]]:
     saved = os.dup(descriptor)
