@@ -3649,17 +3649,21 @@ struct BatchNormalization : LayerWithEpilogue {
     }
   }
 
+  template <bool kMasked>
   static MARVIN_HOST_DEVICE Pack masked(Index pack, PackIn dy, const std::uint8_t* masks) {
-    const unsigned mask = masks ? masks[pack] : 0xff;
     Pack values = dy[pack];
-    MARVIN_EACH_LANE(i) values[i] = mask >> i & 1 ? values[i] : 0;
+    if constexpr (kMasked) {
+      const unsigned mask = masks[pack];
+      MARVIN_EACH_LANE(i) values[i] = mask >> i & 1 ? values[i] : 0;
+    }
     return values;
   }
 
+  template <bool kMasked>
   static MARVIN_HOST_DEVICE TwoSums gradient_moments(Cell cell, const Form* forms, PackIn x, PackIn dy,
                                                      const std::uint8_t* masks) {
     const Pack values = x[cell];
-    const Pack g = masked(cell, dy, masks);
+    const Pack g = masked<kMasked>(cell, dy, masks);
     const Pack mean = forms[cell.column].mean.unpacked();
     TwoSums sums;
     MARVIN_EACH_LANE(i) sums[i] = g[i], sums[kLanes + i] = g[i] * (values[i] - mean[i]);
@@ -3689,6 +3693,7 @@ struct BatchNormalization : LayerWithEpilogue {
       store_pack(scale_gradient, sum.column, of_scale), store_pack(shift_gradient, sum.column, of_shift);
   }
 
+  template <bool kMasked>
   static MARVIN_HOST_DEVICE void pass_back(Cell cell, Rows rows, const Form* forms, const Correction* corrections,
                                            PackIn x, PackIn dy, const std::uint8_t* masks, PackOut dx,
                                            PackOut addend_gradient) {
@@ -3697,7 +3702,7 @@ struct BatchNormalization : LayerWithEpilogue {
     MARVIN_UNROLL
     for (int row = 0; row < Rows::kCount; ++row) {
       inputs[row] = x.stored(rows.pack(cell, row));
-      gradients[row] = masked(rows.pack(cell, row), dy, masks);
+      gradients[row] = masked<kMasked>(rows.pack(cell, row), dy, masks);
     }
     const Pack scale = forms[cell.column].scale.unpacked();
     const Pack of_x = corrections[cell.column].of_x.unpacked();
@@ -3730,14 +3735,18 @@ struct BatchNormalization : LayerWithEpilogue {
     steps.each<normalise>(Rows{grid}.grid(), Rows{grid}, forms, in[kData], in[kAddend], rectifies, out[0], masks);
   }
 
-  void backward(Steps& steps) override {
+  // A test for the masks at run time would keep the loads from overlapping.
+  void backward(Steps& steps) override { masks ? backward_with<true>(steps) : backward_with<false>(steps); }
+
+  template <bool kMasked>
+  void backward_with(Steps& steps) {
     Value* dy = steps.gradient(out[0]);
     Value* corrections = steps.scratch(Format::array<Correction>(grid.columns));
-    steps.sums<2>(grid, steps.bind<gradient_moments>(forms, in[kData], dy, masks),
+    steps.sums<2>(grid, steps.bind<gradient_moments<kMasked>>(forms, in[kData], dy, masks),
                   steps.bind<correction_of>(uses_running ? 0 : 1 / static_cast<double>(grid.rows), forms, corrections,
                                             steps.gradient(in[kWeight]), steps.gradient(in[kBias])));
-    steps.each<pass_back>(Rows{grid}.grid(), Rows{grid}, forms, corrections, in[kData], dy, masks,
-                          steps.gradient(in[kData]), steps.gradient(in[kAddend]));
+    steps.each<pass_back<kMasked>>(Rows{grid}.grid(), Rows{grid}, forms, corrections, in[kData], dy, masks,
+                                   steps.gradient(in[kData]), steps.gradient(in[kAddend]));
   }
 };
 
@@ -5369,6 +5378,7 @@ __device__ void fetch_filters(const Launch& launch, uint4* filters) {
   const Problem& p = launch.problem;
   const int first = static_cast<int>(blockIdx.y) * kColumns;
   const int size = static_cast<int>(p.in_channels) * launch.taps;
+#pragma unroll 4
   for (int i = threadIdx.x; i < launch.steps * 2 * kColumns; i += blockDim.x) {
     const auto [unit, in_cell] = launch.patch.width.divide(i / kColumns);
     const auto [plane, tap] = launch.taps.divide(unit);
@@ -5639,27 +5649,29 @@ __global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kThreads : 32)
 #endif
 }
 
-struct AddBlocksKernel {
+// The sums over the blocks, of four neighbouring filters at a time.
+struct AddBlocks {
+  static constexpr int kFilters = 4;
+  using Part = Lanes<float, kFilters>;
+
   Problem problem;
   Slots slots;
   int unit_channels;
-  int blocks;
-  Index block_size;
-  const float* partials;
+  Divisor parts_per_row;
+  const Part* partials;
   Out w;
 
-  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
-    const Slot slot = slots.at[cell.row / kSlotRows];
-    const auto row = static_cast<int>(cell.row % kSlotRows);
-    if (row / unit_channels >= slot.units || cell.column >= problem.out_channels) return;
-    float sums[kLanes] = {};
-    for (int block = 0; block < blocks; block += kLanes) {
-      MARVIN_EACH_LANE(i) sums[i] += block + i < blocks ? partials[(block + i) * block_size + cell.index] : 0;
-    }
-    for (int i = 1; i < kLanes; ++i) sums[0] += sums[i];
+  MARVIN_HOST_DEVICE Part operator()(Cell cell) const { return partials[cell]; }
+
+  MARVIN_HOST_DEVICE void operator()(const Summed<Part>& sum) const {
+    const auto [rows_before, part] = parts_per_row.divide(sum.column);
+    const Slot slot = slots.at[rows_before / kSlotRows];
+    const auto row = static_cast<int>(rows_before % kSlotRows);
+    if (row / unit_channels >= slot.units || part * kFilters >= problem.out_channels) return;
     const auto [plane, tap] = problem.window.taps.positions.divide(slot.first_unit + row / unit_channels);
-    w.put(cell.column * problem.filter_size() + tap * problem.in_channels + plane * unit_channels + row % unit_channels,
-          sums[0]);
+    const Index weight = tap * problem.in_channels + plane * unit_channels + row % unit_channels;
+    const Index size = problem.filter_size();
+    for (int i = 0; i < kFilters; ++i) w.put((part * kFilters + i) * size + weight, sum.total[i]);
   }
 };
 
@@ -5707,7 +5719,9 @@ inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] cons
 
   dim3 blocks(1, divide_up(launch.slots.count, kGroups * per_group), divide_up(problem.out_channels, columns));
   blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / (blocks.y * blocks.z), 1, launch.tiling.count);
-  const Grid sums{Index{launch.slots.count} * kSlotRows, blocks.z * columns};
+  const Index parts_per_row = blocks.z * columns / AddBlocks::kFilters;
+  SumPlan sums({blocks.x, parts_per_row * launch.slots.count * kSlotRows}, device);
+  sums.chunks = 1;  // So it needs no partial sums of its own.
   const auto run = [=](const Queue& queue, const Operands& operands, char* workspace) {
     Launch bound = launch;
     bound.x.point_at(operands.x, problem.items);
@@ -5715,11 +5729,15 @@ inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] cons
     bound.partials = reinterpret_cast<float*>(workspace);
     kernel<<<blocks, threads, packs * sizeof(uint4), queue.stream>>>(bound);
     check_launch();
-    launch_each(queue, sums,
-                AddBlocksKernel{problem, launch.slots, x.width * kLanes, static_cast<int>(blocks.x), sums.count(),
-                                bound.partials, Out{operands.w, {}, false, problem.epilogue.accumulate}});
+    const AddBlocks add{problem,
+                        launch.slots,
+                        x.width * kLanes,
+                        parts_per_row,
+                        reinterpret_cast<const AddBlocks::Part*>(workspace),
+                        Out{operands.w, {}, false, problem.epilogue.accumulate}};
+    launch_sums<4>(queue, sums, static_cast<AddBlocks::Part*>(nullptr), nullptr, add, add);
   };
-  return {recipe, blocks.x * sums.count() * Index{sizeof(float)}, run};
+  return {recipe, sums.grid.count() * Index{sizeof(AddBlocks::Part)}, run};
 #else
   fail("this build has no GPU code");
 #endif
@@ -5992,11 +6010,8 @@ class Trial {
   }
 
   bool is_right(const Plan& plan, Constraints constraints) {
-    reset_result();
-    run(plan, {&device_});
-    launch_each({&device_}, {Samples::kCount}, ReadSamplesKernel{samples()});
-    Samples::Packs actual;
-    device_.copy(actual.data(), found_.get(), sizeof actual);
+    if (problem_.epilogue.rectify && !passes_nan_on(plan)) return false;
+    const Samples::Packs actual = sampled_result(plan, operands_);
     double error = 0;
     double size = 0;
     for (int i = 0; i < Samples::kCount * kLanes; ++i) {
@@ -6013,6 +6028,28 @@ class Trial {
   }
 
  private:
+  Samples::Packs sampled_result(const Plan& plan, const Operands& operands) {
+    reset_result();
+    plan.run({&device_}, operands, workspace_.get());
+    launch_each({&device_}, {Samples::kCount}, ReadSamplesKernel{samples()});
+    Samples::Packs actual;
+    device_.copy(actual.data(), found_.get(), sizeof actual);
+    return actual;
+  }
+
+  // A ReLU that turned NaN into 0 would hide an overflow in the layers before it.
+  bool passes_nan_on(const Plan& plan) {
+    const Index bytes = problem_.out_channels * problem_.filter_size() * Index{sizeof(StorageT)};
+    if (!poison_) {
+      poison_ = device_.allocate(bytes);
+      check(cudaMemsetAsync(poison_.get(), 0xff, bytes, cudaStreamLegacy), "filling memory");
+    }
+    Operands poisoned = operands_;
+    poisoned.w = reinterpret_cast<StorageT*>(poison_.get());
+    const Samples::Packs actual = sampled_result(plan, poisoned);
+    return std::any_of(actual.begin(), actual.end(), [](const Pack& pack) { return std::isnan(pack[0]); });
+  }
+
   StorageT* noise(Index count) {
     auto* data =
         reinterpret_cast<StorageT*>(memory_.emplace_back(device_.allocate(count * Index{sizeof(StorageT)})).get());
@@ -6044,6 +6081,7 @@ class Trial {
   const Problem& problem_;
   Memory workspace_;
   Memory found_;
+  Memory poison_;
   std::vector<Memory> memory_;
   Operands operands_;
   Samples::Packs expected_{};
@@ -10726,7 +10764,9 @@ inline void unfold_stems(Graph& graph) {
     if (input.channels() > kLanes / 2 || input.item_size() > INT32_MAX || window.taps.positions == 1) return;
 
     // The libraries want many channels. Ours read the input once whatever the taps, so they want few bytes.
-    const bool direct = direct::is_available(graph.model.device);
+    // Neither matters for a small batch, which is fastest as one matrix product.
+    const bool small = conv.geometry.out_rows() < 1 << 16;
+    const bool direct = direct::is_available(graph.model.device) && !small;
     const Shape cells = cells_to_unfold(window, input.channels(), direct ? kLanes : 6 * kLanes);
     Shape taps(kAxes);
     Shape positions(kAxes);

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from support.commands import gpu_is_hopper
 from support.marks import in_precisions
@@ -36,3 +37,17 @@ def test_engine_agrees_with_the_cpu(marvin, monkeypatch, engine, name):
     # A plan that fails its own check is replaced by the reference, which would pass too.
     steps = json.loads(marvin.run("time", "net.json", "--json").out)["steps"]
     assert [step["plan"].startswith(engine) for step in steps if step["plan"]] == [True] * 3
+
+
+@in_precisions("half")
+@pytest.mark.parametrize(("engine", "window"), [("cublas", 1), ("cudnn", 1), ("cudnn", 3), ("direct", 3)])
+def test_a_fused_relu_does_not_hide_an_overflow(marvin, monkeypatch, engine, window):
+    monkeypatch.setenv("MARVIN_ENGINE", engine)
+    layers = [convolution("x", "huge", 8, [1, 1]), convolution("huge", "y", 8, [window, window]), activation("y")]
+    marvin.write_net([variable("x", 2, 8, 9, 9), *layers])
+    opposed = np.ones((8, 8, window, window), np.float32)
+    opposed[:, ::2] = -1  # Infinity minus infinity.
+    weights = {"x.weight": np.full((2, 8, 9, 9), 100), "huge.weight": np.full((8, 8, 1, 1), 100), "y.weight": opposed}
+    weights |= {"huge.bias": np.zeros(8), "y.bias": np.zeros(8)}
+    marvin.write_weights({name: values.astype(np.float32) for name, values in weights.items()})
+    marvin.refuses("extract", "net.json", "init.marvin", "y", "y.npy", naming=['"y"', "finite"])

@@ -34,6 +34,7 @@ __device__ void fetch_filters(const Launch& launch, uint4* filters) {
   const Problem& p = launch.problem;
   const int first = static_cast<int>(blockIdx.y) * kColumns;
   const int size = static_cast<int>(p.in_channels) * launch.taps;
+#pragma unroll 4
   for (int i = threadIdx.x; i < launch.steps * 2 * kColumns; i += blockDim.x) {
     const auto [unit, in_cell] = launch.patch.width.divide(i / kColumns);
     const auto [plane, tap] = launch.taps.divide(unit);

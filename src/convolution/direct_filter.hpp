@@ -108,27 +108,29 @@ __global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kThreads : 32)
 #endif
 }
 
-struct AddBlocksKernel {
+// The sums over the blocks, of four neighbouring filters at a time.
+struct AddBlocks {
+  static constexpr int kFilters = 4;
+  using Part = Lanes<float, kFilters>;
+
   Problem problem;
   Slots slots;
   int unit_channels;
-  int blocks;
-  Index block_size;
-  const float* partials;
+  Divisor parts_per_row;
+  const Part* partials;
   Out w;
 
-  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
-    const Slot slot = slots.at[cell.row / kSlotRows];
-    const auto row = static_cast<int>(cell.row % kSlotRows);
-    if (row / unit_channels >= slot.units || cell.column >= problem.out_channels) return;
-    float sums[kLanes] = {};
-    for (int block = 0; block < blocks; block += kLanes) {
-      MARVIN_EACH_LANE(i) sums[i] += block + i < blocks ? partials[(block + i) * block_size + cell.index] : 0;
-    }
-    for (int i = 1; i < kLanes; ++i) sums[0] += sums[i];
+  MARVIN_HOST_DEVICE Part operator()(Cell cell) const { return partials[cell]; }
+
+  MARVIN_HOST_DEVICE void operator()(const Summed<Part>& sum) const {
+    const auto [rows_before, part] = parts_per_row.divide(sum.column);
+    const Slot slot = slots.at[rows_before / kSlotRows];
+    const auto row = static_cast<int>(rows_before % kSlotRows);
+    if (row / unit_channels >= slot.units || part * kFilters >= problem.out_channels) return;
     const auto [plane, tap] = problem.window.taps.positions.divide(slot.first_unit + row / unit_channels);
-    w.put(cell.column * problem.filter_size() + tap * problem.in_channels + plane * unit_channels + row % unit_channels,
-          sums[0]);
+    const Index weight = tap * problem.in_channels + plane * unit_channels + row % unit_channels;
+    const Index size = problem.filter_size();
+    for (int i = 0; i < kFilters; ++i) w.put((part * kFilters + i) * size + weight, sum.total[i]);
   }
 };
 
@@ -176,7 +178,9 @@ inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] cons
 
   dim3 blocks(1, divide_up(launch.slots.count, kGroups * per_group), divide_up(problem.out_channels, columns));
   blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / (blocks.y * blocks.z), 1, launch.tiling.count);
-  const Grid sums{Index{launch.slots.count} * kSlotRows, blocks.z * columns};
+  const Index parts_per_row = blocks.z * columns / AddBlocks::kFilters;
+  SumPlan sums({blocks.x, parts_per_row * launch.slots.count * kSlotRows}, device);
+  sums.chunks = 1;  // So it needs no partial sums of its own.
   const auto run = [=](const Queue& queue, const Operands& operands, char* workspace) {
     Launch bound = launch;
     bound.x.point_at(operands.x, problem.items);
@@ -184,11 +188,15 @@ inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] cons
     bound.partials = reinterpret_cast<float*>(workspace);
     kernel<<<blocks, threads, packs * sizeof(uint4), queue.stream>>>(bound);
     check_launch();
-    launch_each(queue, sums,
-                AddBlocksKernel{problem, launch.slots, x.width * kLanes, static_cast<int>(blocks.x), sums.count(),
-                                bound.partials, Out{operands.w, {}, false, problem.epilogue.accumulate}});
+    const AddBlocks add{problem,
+                        launch.slots,
+                        x.width * kLanes,
+                        parts_per_row,
+                        reinterpret_cast<const AddBlocks::Part*>(workspace),
+                        Out{operands.w, {}, false, problem.epilogue.accumulate}};
+    launch_sums<4>(queue, sums, static_cast<AddBlocks::Part*>(nullptr), nullptr, add, add);
   };
-  return {recipe, blocks.x * sums.count() * Index{sizeof(float)}, run};
+  return {recipe, sums.grid.count() * Index{sizeof(AddBlocks::Part)}, run};
 #else
   fail("this build has no GPU code");
 #endif

@@ -89,11 +89,8 @@ class Trial {
   }
 
   bool is_right(const Plan& plan, Constraints constraints) {
-    reset_result();
-    run(plan, {&device_});
-    launch_each({&device_}, {Samples::kCount}, ReadSamplesKernel{samples()});
-    Samples::Packs actual;
-    device_.copy(actual.data(), found_.get(), sizeof actual);
+    if (problem_.epilogue.rectify && !passes_nan_on(plan)) return false;
+    const Samples::Packs actual = sampled_result(plan, operands_);
     double error = 0;
     double size = 0;
     for (int i = 0; i < Samples::kCount * kLanes; ++i) {
@@ -110,6 +107,28 @@ class Trial {
   }
 
  private:
+  Samples::Packs sampled_result(const Plan& plan, const Operands& operands) {
+    reset_result();
+    plan.run({&device_}, operands, workspace_.get());
+    launch_each({&device_}, {Samples::kCount}, ReadSamplesKernel{samples()});
+    Samples::Packs actual;
+    device_.copy(actual.data(), found_.get(), sizeof actual);
+    return actual;
+  }
+
+  // A ReLU that turned NaN into 0 would hide an overflow in the layers before it.
+  bool passes_nan_on(const Plan& plan) {
+    const Index bytes = problem_.out_channels * problem_.filter_size() * Index{sizeof(StorageT)};
+    if (!poison_) {
+      poison_ = device_.allocate(bytes);
+      check(cudaMemsetAsync(poison_.get(), 0xff, bytes, cudaStreamLegacy), "filling memory");
+    }
+    Operands poisoned = operands_;
+    poisoned.w = reinterpret_cast<StorageT*>(poison_.get());
+    const Samples::Packs actual = sampled_result(plan, poisoned);
+    return std::any_of(actual.begin(), actual.end(), [](const Pack& pack) { return std::isnan(pack[0]); });
+  }
+
   StorageT* noise(Index count) {
     auto* data =
         reinterpret_cast<StorageT*>(memory_.emplace_back(device_.allocate(count * Index{sizeof(StorageT)})).get());
@@ -141,6 +160,7 @@ class Trial {
   const Problem& problem_;
   Memory workspace_;
   Memory found_;
+  Memory poison_;
   std::vector<Memory> memory_;
   Operands operands_;
   Samples::Packs expected_{};

@@ -149,17 +149,21 @@ struct BatchNormalization : LayerWithEpilogue {
     }
   }
 
+  template <bool kMasked>
   static MARVIN_HOST_DEVICE Pack masked(Index pack, PackIn dy, const std::uint8_t* masks) {
-    const unsigned mask = masks ? masks[pack] : 0xff;
     Pack values = dy[pack];
-    MARVIN_EACH_LANE(i) values[i] = mask >> i & 1 ? values[i] : 0;
+    if constexpr (kMasked) {
+      const unsigned mask = masks[pack];
+      MARVIN_EACH_LANE(i) values[i] = mask >> i & 1 ? values[i] : 0;
+    }
     return values;
   }
 
+  template <bool kMasked>
   static MARVIN_HOST_DEVICE TwoSums gradient_moments(Cell cell, const Form* forms, PackIn x, PackIn dy,
                                                      const std::uint8_t* masks) {
     const Pack values = x[cell];
-    const Pack g = masked(cell, dy, masks);
+    const Pack g = masked<kMasked>(cell, dy, masks);
     const Pack mean = forms[cell.column].mean.unpacked();
     TwoSums sums;
     MARVIN_EACH_LANE(i) sums[i] = g[i], sums[kLanes + i] = g[i] * (values[i] - mean[i]);
@@ -189,6 +193,7 @@ struct BatchNormalization : LayerWithEpilogue {
       store_pack(scale_gradient, sum.column, of_scale), store_pack(shift_gradient, sum.column, of_shift);
   }
 
+  template <bool kMasked>
   static MARVIN_HOST_DEVICE void pass_back(Cell cell, Rows rows, const Form* forms, const Correction* corrections,
                                            PackIn x, PackIn dy, const std::uint8_t* masks, PackOut dx,
                                            PackOut addend_gradient) {
@@ -197,7 +202,7 @@ struct BatchNormalization : LayerWithEpilogue {
     MARVIN_UNROLL
     for (int row = 0; row < Rows::kCount; ++row) {
       inputs[row] = x.stored(rows.pack(cell, row));
-      gradients[row] = masked(rows.pack(cell, row), dy, masks);
+      gradients[row] = masked<kMasked>(rows.pack(cell, row), dy, masks);
     }
     const Pack scale = forms[cell.column].scale.unpacked();
     const Pack of_x = corrections[cell.column].of_x.unpacked();
@@ -230,14 +235,18 @@ struct BatchNormalization : LayerWithEpilogue {
     steps.each<normalise>(Rows{grid}.grid(), Rows{grid}, forms, in[kData], in[kAddend], rectifies, out[0], masks);
   }
 
-  void backward(Steps& steps) override {
+  // A test for the masks at run time would keep the loads from overlapping.
+  void backward(Steps& steps) override { masks ? backward_with<true>(steps) : backward_with<false>(steps); }
+
+  template <bool kMasked>
+  void backward_with(Steps& steps) {
     Value* dy = steps.gradient(out[0]);
     Value* corrections = steps.scratch(Format::array<Correction>(grid.columns));
-    steps.sums<2>(grid, steps.bind<gradient_moments>(forms, in[kData], dy, masks),
+    steps.sums<2>(grid, steps.bind<gradient_moments<kMasked>>(forms, in[kData], dy, masks),
                   steps.bind<correction_of>(uses_running ? 0 : 1 / static_cast<double>(grid.rows), forms, corrections,
                                             steps.gradient(in[kWeight]), steps.gradient(in[kBias])));
-    steps.each<pass_back>(Rows{grid}.grid(), Rows{grid}, forms, corrections, in[kData], dy, masks,
-                          steps.gradient(in[kData]), steps.gradient(in[kAddend]));
+    steps.each<pass_back<kMasked>>(Rows{grid}.grid(), Rows{grid}, forms, corrections, in[kData], dy, masks,
+                                   steps.gradient(in[kData]), steps.gradient(in[kAddend]));
   }
 };
 

@@ -81,7 +81,9 @@ inline void unfold_stems(Graph& graph) {
     if (input.channels() > kLanes / 2 || input.item_size() > INT32_MAX || window.taps.positions == 1) return;
 
     // The libraries want many channels. Ours read the input once whatever the taps, so they want few bytes.
-    const bool direct = direct::is_available(graph.model.device);
+    // Neither matters for a small batch, which is fastest as one matrix product.
+    const bool small = conv.geometry.out_rows() < 1 << 16;
+    const bool direct = direct::is_available(graph.model.device) && !small;
     const Shape cells = cells_to_unfold(window, input.channels(), direct ? kLanes : 6 * kLanes);
     Shape taps(kAxes);
     Shape positions(kAxes);
