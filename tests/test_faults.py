@@ -66,6 +66,7 @@ ELSEWHERE = {
         "test_commands.py::test_folders_are_created",
         "test_commands.py::test_an_existing_output_is_replaced",
     ],
+    "F39": ["test_resume.py::test_a_resumed_run_is_the_same_bit_for_bit"],
     "F42": ["test_commands.py::test_lines_and_log_report_the_weights_of_their_iteration"],
     "F43": ["test_commands.py::test_the_log_has_a_row_for_each_loss_that_ran"],
     "F44": ["test_layers.py::test_a_tie_is_not_a_correct_answer"],

@@ -89,6 +89,7 @@ inline const std::vector<Flag>& all_flags() {
          if (value != "train" && value != "test") throw UsageError("--phase is train or test, not " + quote(value));
          a.phase = value == "train" ? Training : Testing;
        }},
+      {"--resume", nullptr, "go on from the newest whole snapshot of the last run"},
       {"--json", nullptr, "print JSON"},
   };
   return flags;

@@ -27,8 +27,9 @@ inline std::vector<Command> commands() {
   return {
       {"train", "NET [WEIGHTS[,..] [ITERATION]]", 1, 3, "train a net",
        "Weight files are loaded in order over the fillers. ITERATION is where the schedule starts.\n"
-       "Writes PATH.marvin, PATH_snapshot_N.marvin and PATH_log.csv, where PATH is the train block's \"path\".",
-       running, train},
+       "Writes PATH.marvin, PATH_snapshot_N.marvin and PATH_log.csv, where PATH is the train block's \"path\".\n"
+       "The .state file beside each weight file lets --resume, or WEIGHTS with their ITERATION, go on exactly.",
+       running + "--resume", train},
       {"test", "NET [WEIGHTS[,..] [RESPONSES FILES [SAVE_EVERY]]]", 1, 5, "score a net on its test data",
        "Without WEIGHTS, it uses those that train wrote. RESPONSES and FILES are as for extract.\n"
        "With SAVE_EVERY, each response goes to FILE_0.tensor, FILE_1.tensor, ... of that many batches each.",

@@ -7,17 +7,22 @@
 namespace marvin::cli {
 
 inline int train(Arguments& arguments) {
-  const Index first = arguments.operands.size() > 2 ? whole_number(arguments.operand(2), "the iteration") : 0;
+  if (arguments.has("--resume") && arguments.operands.size() > 1)
+    throw UsageError("--resume finds its own snapshot, so it takes no WEIGHTS or ITERATION");
+  Index first = arguments.operands.size() > 2 ? whole_number(arguments.operand(2), "the iteration") : 0;
   Solver solver(arguments.operand(0), arguments.options);
   solver.Malloc(Training);
   solver.randInit();
-  for (const std::string& file : split(arguments.operand(1))) solver.loadWeights(file);
+  const Names weight_files = split(arguments.operand(1));
+  for (const std::string& file : weight_files) solver.loadWeights(file);
+  if (arguments.operands.size() > 2 && !weight_files.empty()) solver.resume(weight_files.back(), first);
+  if (arguments.has("--resume")) first = solver.resume();
   Terminal& terminal = *arguments.terminal;
   terminal.notice(text("Training on the ", solver.model().device.name(), " in ", about(kStorage).name, " with seed ",
                        solver.model().seed, '.'));
   terminal.catch_signals();
   if (!solver.train(first)) {
-    terminal.notice("Interrupted. The last snapshot holds all that was learned.");
+    terminal.notice("Interrupted. The last snapshot holds all that was learned: train with --resume to go on.");
     return 128 + terminal.signal_number();
   }
   solver.saveWeights(solver.path + ".marvin");

@@ -56,6 +56,8 @@ struct Optimizer {
   double weight_decay = 0.0005;
   double clip = 0;
 
+  static Names names() { return {"SGD", "NAG", "AdaGrad", "RMSprop", "AdaDelta", "Adam", "AdamW"}; }
+  std::string name() const { return names()[static_cast<std::size_t>(kind)]; }
   MARVIN_HOST_DEVICE bool is_adam() const { return kind == Kind::Adam || kind == Kind::AdamW; }
   bool has_second_state() const { return is_adam() || kind == Kind::AdaGrad || kind == Kind::AdaDelta; }
 };
@@ -89,7 +91,7 @@ struct TrainSettings : RunSettings {
 
   void describe(Attributes& attributes) {
     attributes.add("path", path, {.doc = "The start of every output's name.", .required = "\"runs/net\""});
-    attributes.choose("solver", optimizer.kind, {"SGD", "NAG", "AdaGrad", "RMSprop", "AdaDelta", "Adam", "AdamW"},
+    attributes.choose("solver", optimizer.kind, Optimizer::names(),
                       {.doc = "The update rule. AdamW applies the decay outside the moments."});
     attributes.choose("regularizer", optimizer.regularizer, {"L2", "L1"}, {.doc = "The form of weight decay."});
     attributes.add("momentum", optimizer.momentum,

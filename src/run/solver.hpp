@@ -1,8 +1,7 @@
 // Solver: the training loop.
 #pragma once
 
-#include <future>
-
+#include "snapshot.hpp"
 #include "tester.hpp"
 #include "training_log.hpp"
 
@@ -48,29 +47,59 @@ class Solver {
     fill_weights(model_);
   }
 
-  void loadWeights(const std::string& file, bool /*diff*/ = false) { load_weights(model_, file); }
+  void loadWeights(const std::string& file, bool /*diff*/ = false) {
+    load_weights(model_, file);
+    final_state_.clear();
+  }
 
+  // After a finished train(), the state file is written too.
   void saveWeights(const std::string& file) {
-    finish_saving();
-    write_records(file, weight_records(model_));
+    if (final_state_.empty()) return write_records(file, weight_records(model_));
+    snapshots().start_writing(file, weight_records(model_), final_state_);
+    snapshots().finish_writing();
+  }
+
+  // Loads the newest whole snapshot of the last run. Returns the iteration to give to train().
+  Index resume() {
+    const StateFile state = snapshots().rejoin(model_.console());
+    loadWeights(state.weight_file());
+    adopt(state);
+    return state.number("iteration");
+  }
+
+  // Takes up the state beside loaded weights, if it is whole and for that iteration.
+  void resume(const std::string& weight_file, Index iteration) {
+    try {
+      const StateFile state(weight_file);
+      if (state.number("iteration") != iteration)
+        fail(quote(state.path()), " is for iteration ", state.number("iteration"));
+      state.check_whole();
+      adopt(state);
+    } catch (const Error& error) {
+      model_.notice_once(text("Going on from the weights alone, with the solver and the data afresh: ", error.what()));
+    }
   }
 
   // Runs from iteration `first` to max_iter, writing snapshots and the log. False if the console stopped it early.
   bool train(Index first = 0) {
     check_outputs();
     begin(first);
+    snapshots().supersede_earlier_runs();
     TrainingLog log(path + "_log.csv", first);
     Index iteration = first;
     for (Index next = first; !model_.console().stop_requested(); iteration = next) {
       if (iteration > settings_.schedule.max_iter) break;
-      if (tests_ && is_due(iteration, settings_.test_interval)) test(iteration, log);
+      // State is taken before the test, which a resumed run repeats.
       if (iteration != first && is_due(iteration, settings_.snapshot_iter)) snapshot(iteration, log);
+      if (iteration == settings_.schedule.max_iter) final_state_ = state_records(model_, settings_);
+      if (tests_ && is_due(iteration, settings_.test_interval)) test(iteration, log);
       if (iteration == settings_.schedule.max_iter) break;
       next = run_from(iteration, log);
     }
     const bool finished = iteration >= settings_.schedule.max_iter;
     finished ? catch_up(log) : snapshot(iteration, log);
-    finish_saving();
+    if (finished && final_state_.empty()) final_state_ = state_records(model_, settings_);
+    snapshots().finish_writing();
     check_progress(true);
     return finished;
   }
@@ -88,7 +117,10 @@ class Solver {
       readout = std::make_unique<Readout>(training_->graph(), std::vector<const Value*>{progress_of(model_)});
     trust_loaded_statistics();
     find_loss_scale();
-    send(model_.device, *progress_of(model_), progress_ = {.iteration = first});
+    send(model_.device, *progress_of(model_), Progress{.iteration = first});
+    if (const auto state = std::exchange(resumed_, std::nullopt)) restore_state(model_, settings_, *state);
+    progress_ = fetch<Progress>(model_.device, *progress_of(model_));
+    final_state_.clear();
     first_ = first;
     return *training_;
   }
@@ -114,8 +146,21 @@ class Solver {
                             settings_.train_iter, " to keep the summed batch."));
   }
 
-  void check_outputs() const {
-    refuse_overwriting({path + ".marvin", path + "_log.csv"}, input_files(model_));
+  // Made on first use, since a program may change `path`.
+  Snapshots& snapshots() { return snapshots_ ? *snapshots_ : snapshots_.emplace(path); }
+
+  void adopt(const StateFile& state) {
+    model_.seed = state.number("seed");
+    if (model_.options.seed.value_or(model_.seed) != model_.seed)
+      model_.notice_once("--seed is ignored: a resumed run keeps its own.");
+    model_.notice_once(
+        text("Resuming from ", quote(state.weight_file()), " at iteration ", state.number("iteration"), '.'));
+    resumed_ = state;
+  }
+
+  void check_outputs() {
+    refuse_overwriting({path + ".marvin", path + ".state", snapshots().run_file(), path + "_log.csv"},
+                       input_files(model_));
     const OutputFile trial(path + ".marvin");
   }
 
@@ -209,7 +254,22 @@ class Solver {
          first_step_at_fault(*training_), ". A lower base_lr or smaller inputs may help");
   }
 
+  // Trained weights would score nonsense with the mean of 0 and variance of 1 that statistics start from.
+  bool awaits_statistics() const {
+    bool fine_tunes = false;
+    bool unmeasured = false;
+    for (const auto& [key, parameter] : model_.parameters) {
+      fine_tunes |= parameter.loaded;
+      unmeasured |= parameter.statistic && parameter.trained && !parameter.loaded;
+    }
+    return fine_tunes && unmeasured && model_.batches(Training) == 0;
+  }
+
   void test(Index iteration, TrainingLog& log) {
+    if (awaits_statistics()) {
+      return model_.notice_once(text("Skipping the test at iteration ", iteration,
+                                     ": the weights lack running statistics, and none are measured yet."));
+    }
     catch_up(log);
     ++model_.weights_version;
     Graph& graph = testing_->graph();
@@ -222,16 +282,11 @@ class Solver {
     log.add(iteration, "test", readings, rate(iteration));
   }
 
-  // The file is written while training goes on.
   void snapshot(Index iteration, TrainingLog& log) {
     catch_up(log);
-    finish_saving();
-    saving_ = std::async(std::launch::async, write_records, text(path, "_snapshot_", iteration, ".marvin"),
-                         weight_records(model_));
-  }
-
-  void finish_saving() {
-    if (saving_.valid()) saving_.get();
+    snapshots().finish_writing();
+    snapshots().start_writing(snapshots().weight_file(iteration), weight_records(model_),
+                              state_records(model_, settings_));
   }
 
   Model model_;
@@ -246,7 +301,9 @@ class Solver {
   Progress progress_;
   Index first_ = 0;
   Index stride_ = 1;
-  std::future<void> saving_;
+  std::optional<StateFile> resumed_;
+  std::vector<Record> final_state_;
+  std::optional<Snapshots> snapshots_;
 };
 
 }  // namespace marvin
