@@ -115,6 +115,8 @@
 //   cli/label_shapes.hpp             With --shape, the labels that were left out get the shapes that their losses need.
 //   cli/info_command.hpp             marvin info: a net's shapes, parameters, FLOPs and memory, or the records of a file. Nothing is allocated or run.
 //   cli/layers_command.hpp           marvin layers: the reference page, or the same as JSON, from the layers' own attribute lists.
+//   run/state_file.hpp               The file beside a snapshot's weights that holds the rest of a run. docs/formats.md gives its records.
+//   run/snapshot.hpp                 Snapshots: taking a run's state from a model and putting it back, writing it, and finding the one to resume from.
 //   run/training_log.hpp             The CSV log of a training run.
 //   run/solver.hpp                   Solver: the training loop.
 //   cli/run_commands.hpp             marvin train, test and extract.
@@ -2339,6 +2341,8 @@ struct Optimizer {
   double weight_decay = 0.0005;
   double clip = 0;
 
+  static Names names() { return {"SGD", "NAG", "AdaGrad", "RMSprop", "AdaDelta", "Adam", "AdamW"}; }
+  std::string name() const { return names()[static_cast<std::size_t>(kind)]; }
   MARVIN_HOST_DEVICE bool is_adam() const { return kind == Kind::Adam || kind == Kind::AdamW; }
   bool has_second_state() const { return is_adam() || kind == Kind::AdaGrad || kind == Kind::AdaDelta; }
 };
@@ -2372,7 +2376,7 @@ struct TrainSettings : RunSettings {
 
   void describe(Attributes& attributes) {
     attributes.add("path", path, {.doc = "The start of every output's name.", .required = "\"runs/net\""});
-    attributes.choose("solver", optimizer.kind, {"SGD", "NAG", "AdaGrad", "RMSprop", "AdaDelta", "Adam", "AdamW"},
+    attributes.choose("solver", optimizer.kind, Optimizer::names(),
                       {.doc = "The update rule. AdamW applies the decay outside the moments."});
     attributes.choose("regularizer", optimizer.regularizer, {"L2", "L1"}, {.doc = "The form of weight decay."});
     attributes.add("momentum", optimizer.momentum,
@@ -7466,7 +7470,7 @@ struct DataSettings {
 namespace marvin {
 
 // How a layer without inputs registers.
-inline LayerType data_layer_type(const char* doc, Phase phase) {
+constexpr LayerType data_layer_type(const char* doc, Phase phase) noexcept {
   return {.doc = doc, .min_inputs = 0, .max_inputs = 0, .outputs = LayerType::Outputs::Many, .phase = phase};
 }
 
@@ -8072,7 +8076,7 @@ struct ImageData : DataLayer {
   Column open(Model& model, std::size_t output) override {
     if (!kHasOpenCv) fail("this build cannot decode images; build with ./compile.sh --opencv");
     if (out.size() != (label_file.empty() ? 1 : 2))
-      fail("it has an output for the images, and a second if it has a \"file_label\"; \"out\" has ", out.size());
+      fail(R"(it has an output for the images, and a second if it has a "file_label"; "out" has )", out.size());
     if (output == 1) return open_file(model, label_file);
     if (size.rank() == 1) size.push_back(size[0]);
     if (size.rank() != 2) fail("\"image_output\" is ", size, "; it must be a height and a width");
@@ -9000,7 +9004,7 @@ struct Lstm : Layer {
 
   void describe(Attributes& attributes) override {
     attributes.add("num_output", cell.units,
-                   {.doc = "Hidden units.", .min = 1, .max = kMaxAxis / LstmCell::kGates, .required = "4"});
+                   {.doc = "Hidden units.", .min = 1, .max = double{kMaxAxis} / LstmCell::kGates, .required = "4"});
     weight_settings.describe(attributes, "weight");
     bias_settings.describe(attributes, "bias");
     attributes.ignore({"debug_mode"});
@@ -11963,6 +11967,7 @@ inline const std::vector<Flag>& all_flags() {
          if (value != "train" && value != "test") throw UsageError("--phase is train or test, not " + quote(value));
          a.phase = value == "train" ? Training : Testing;
        }},
+      {"--resume", nullptr, "go on from the newest whole snapshot of the last run"},
       {"--json", nullptr, "print JSON"},
   };
   return flags;
@@ -12299,6 +12304,257 @@ inline int layers(Arguments& arguments) {
 
 }  // namespace marvin::cli
 
+// ==== run/state_file.hpp =============================================================================================
+// The file beside a snapshot's weights that holds the rest of a run. docs/formats.md gives its records.
+
+namespace marvin {
+
+class StateFile {
+ public:
+  static constexpr Index kFormatVersion = 1;
+
+  static std::string beside(std::string_view weight_file) {
+    constexpr std::string_view kSuffix = ".marvin";
+    if (weight_file.ends_with(kSuffix)) weight_file.remove_suffix(kSuffix.size());
+    return text(weight_file, ".state");
+  }
+
+  static Record number_record(std::string name, Index number) {
+    return Record::of(std::move(name), Element::Int64, {1}, std::vector{number});
+  }
+
+  static Record text_record(std::string name, std::string_view letters) {
+    return Record::of(std::move(name), Element::Char, {std::ssize(letters)},
+                      std::vector(letters.begin(), letters.end()));
+  }
+
+  // Both files are on the disk before either replaces an earlier one.
+  static void write(const std::string& weight_file, const std::vector<Record>& weights, std::vector<Record> state) {
+    state.insert(state.begin(), number_record("version", kFormatVersion));
+    state.push_back(number_record("weights_checksum", checksum(weights)));
+    state.push_back(number_record("checksum", checksum(state)));
+    TensorWriter weight_writer(weight_file);
+    TensorWriter state_writer(beside(weight_file));
+    for (const Record& record : weights) weight_writer.add(record);
+    for (const Record& record : state) state_writer.add(record);
+    weight_writer.finish();
+    state_writer.commit();
+    weight_writer.commit();
+  }
+
+  // Reads the records' headers only.
+  explicit StateFile(std::string weight_file) : weight_file_(std::move(weight_file)), records_(read_records(path())) {
+    if (const Index version = number("version"); version != kFormatVersion)
+      fail(quote(path()), " is of version ", version, ", and this build reads version ", kFormatVersion);
+  }
+
+  void check_whole() const {
+    if (number("checksum") != checksum(std::span(records_).first(records_.size() - 1)))
+      fail(quote(path()), " is corrupt: its checksum is wrong");
+    if (number("weights_checksum") != checksum(read_records(weight_file_)))
+      fail(quote(weight_file_), " is not the weight file that ", quote(path()), " was written with");
+  }
+
+  const std::string& weight_file() const { return weight_file_; }
+  std::string path() const { return beside(weight_file_); }
+  const std::vector<Record>& records() const { return records_; }
+
+  Index number(std::string_view name) const {
+    return ByteReader(letters(name)).read<Index>(text(quote(name), " of ", quote(path())));
+  }
+
+  std::string_view letters(std::string_view name) const {
+    for (const Record& record : records_) {
+      if (record.name == name) return content(record);
+    }
+    fail(quote(path()), " is cut short or corrupt: it has no ", quote(name));
+  }
+
+ private:
+  static std::string_view content(const Record& record) {
+    return {record.data, static_cast<std::size_t>(record.bytes())};
+  }
+
+  // 64-bit FNV-1a.
+  static Index checksum(std::span<const Record> records) {
+    std::uint64_t hash = 0xcbf29ce484222325ULL;
+    for (const Record& record : records) {
+      for (const std::string_view bytes : {std::string_view(record.name), content(record)}) {
+        for (const char byte : bytes) hash = (hash ^ static_cast<std::uint8_t>(byte)) * 0x100000001b3ULL;
+      }
+    }
+    return static_cast<Index>(hash);
+  }
+
+  std::string weight_file_;
+  std::vector<Record> records_;
+};
+
+}  // namespace marvin
+
+// ==== run/snapshot.hpp ===============================================================================================
+// Snapshots: taking a run's state from a model and putting it back, writing it, and finding the one to resume from.
+
+namespace marvin {
+
+inline constexpr std::array<std::pair<const char*, Index Progress::*>, 5> kSavedCounters{{
+    {"iteration", &Progress::iteration},
+    {"updates", &Progress::updates},
+    {"good_in_a_row", &Progress::good_in_a_row},
+    {"skipped_in_a_row", &Progress::skipped_in_a_row},
+    {"skipped", &Progress::skipped},
+}};
+
+inline std::map<std::string, const Value*> state_tensors(Model& model) {
+  std::map<std::string, const Value*> tensors;
+  for (const auto& [key, value] : model.shared_values()) {
+    if (key.starts_with("state/")) tensors[key] = &value;
+  }
+  tensors.erase(progress_of(model)->name);
+  if (!kScalesLoss) tensors.erase(model.loss_scale()->name);
+  return tensors;
+}
+
+// Waits for the device.
+inline std::vector<Record> state_records(Model& model, const TrainSettings& settings) {
+  std::vector<Record> records{StateFile::text_record("solver", settings.optimizer.name()),
+                              StateFile::number_record("seed", static_cast<Index>(model.seed)),
+                              StateFile::number_record("training_batches", model.batches(Training)),
+                              StateFile::number_record("testing_batches", model.batches(Testing))};
+  const auto progress = fetch<Progress>(model.device, *progress_of(model));
+  for (const auto& [name, counter] : kSavedCounters)
+    records.push_back(StateFile::number_record(name, progress.*counter));
+  for (const auto& [key, value] : state_tensors(model)) records.push_back(download(model.device, *value));
+  return records;
+}
+
+inline void restore_tensors(Model& model, const StateFile& state) {
+  // A run may go on in another precision, or with its tests turned on or off.
+  const auto is_optional = [&](const std::string& key) {
+    return key == model.loss_scale()->name || key.starts_with(text("state/lstm/", +Testing, '/'));
+  };
+  std::map<std::string, const Value*> unfilled = state_tensors(model);
+  for (const Record& record : state.records()) {
+    if (!record.name.starts_with("state/")) continue;
+    const auto entry = unfilled.extract(record.name);
+    if (entry && entry.mapped()->shape == record.shape) {
+      upload(model.device, record, *entry.mapped());
+    } else if (!is_optional(record.name)) {
+      fail("its ", quote(record.name), " is ", record.shape, ", and the net ",
+           entry ? text("needs ", entry.mapped()->shape) : "has no use for it");
+    }
+  }
+  for (const auto& [key, value] : unfilled) {
+    if (!is_optional(key)) fail("it lacks ", quote(key), ", which the net needs");
+  }
+}
+
+// All but the seed, which is needed before the net is planned.
+inline void restore_state(Model& model, const TrainSettings& settings, const StateFile& state) {
+  at_place(text("cannot resume from ", quote(state.path())), [&] {
+    if (state.letters("solver") != settings.optimizer.name())
+      fail("its solver is ", printable(state.letters("solver")), ", and the net's is ", settings.optimizer.name());
+    if (state.number("iteration") > settings.schedule.max_iter)
+      fail("it is at iteration ", state.number("iteration"), ", past the max_iter of ", settings.schedule.max_iter);
+    restore_tensors(model, state);
+    if (const std::string missing = missing_weights(model); !missing.empty()) fail("its weights lack ", missing);
+  });
+  Progress progress;
+  for (const auto& [name, counter] : kSavedCounters) progress.*counter = state.number(name);
+  send(model.device, *progress_of(model), progress);
+  // An iteration starts at a multiple of train_iter, which may have been changed.
+  model.set_batches(Training, round_up(state.number("training_batches"), settings.train_iter));
+  model.set_batches(Testing, state.number("testing_batches"));
+}
+
+// The snapshots under one path. Several runs may have left some, so each state file names its run, and PATH.run names
+// the current one.
+class Snapshots {
+ public:
+  explicit Snapshots(std::string path) : path_(std::move(path)) {}
+
+  std::string run_file() const { return path_ + ".run"; }
+  std::string weight_file(Index iteration) const { return text(path_, "_snapshot_", iteration, ".marvin"); }
+
+  // The newest whole snapshot of the current run, to which all further ones then belong.
+  StateFile rejoin(Console& console) {
+    std::string run;
+    if (std::filesystem::is_regular_file(run_file())) std::ifstream(run_file()) >> run;
+    const char* advice = ". Train without --resume, or name a snapshot and its iteration";
+    if (run.empty()) fail("there is no run to resume: ", quote(run_file()), " is missing or empty", advice);
+    for (const auto& [iteration, file] : newest_first()) {
+      try {
+        StateFile state(file);
+        if (state.letters("run") != run) fail("it belongs to another run");
+        state.check_whole();
+        run_ = run;
+        return state;
+      } catch (const Error& error) {
+        console.notice(text("Passing over ", quote(file), ": ", error.what()));
+      }
+    }
+    fail("the last run of ", quote(path_), " has no whole snapshot to resume from", advice);
+  }
+
+  // From here on, no earlier run can be taken for this one. Where there is none, nothing is written before a snapshot.
+  void supersede_earlier_runs() const {
+    if (file_exists(run_file())) write_run_file();
+  }
+
+  // The files are written while training goes on.
+  void start_writing(const std::string& file, std::vector<Record> weights, std::vector<Record> state) {
+    finish_writing();
+    state.insert(state.begin(), StateFile::text_record("run", run_));
+    writing_ = std::async(std::launch::async, [this, file, weights = std::move(weights), state = std::move(state)] {
+      if (!file_exists(run_file())) write_run_file();
+      StateFile::write(file, weights, state);
+    });
+  }
+
+  void finish_writing() {
+    if (writing_.valid()) writing_.get();
+  }
+
+ private:
+  static std::string new_run() {
+    std::random_device entropy;
+    return text(std::hex, entropy(), '-', entropy());
+  }
+
+  void write_run_file() const {
+    OutputFile file(run_file());
+    file.write(run_ + '\n');
+    file.commit();
+  }
+
+  // Final weights whose state cannot be read come first, so that the reason is told.
+  Index final_iteration() const {
+    try {
+      return StateFile(path_ + ".marvin").number("iteration");
+    } catch (const Error&) {
+      return INT64_MAX;
+    }
+  }
+
+  std::multimap<Index, std::string, std::greater<>> newest_first() const {
+    std::multimap<Index, std::string, std::greater<>> files;
+    if (file_exists(path_ + ".marvin")) files.emplace(final_iteration(), path_ + ".marvin");
+    for (const auto& entry : std::filesystem::directory_iterator(folder_of(run_file()))) {
+      const std::string name = entry.path().filename();
+      const Index iteration = std::strtoll(name.c_str() + (name.rfind('_') + 1), nullptr, 10);
+      if (std::filesystem::path(weight_file(iteration)).filename() == name)
+        files.emplace(iteration, weight_file(iteration));
+    }
+    return files;
+  }
+
+  std::string path_;
+  std::string run_ = new_run();
+  std::future<void> writing_;  // Last, so that its destructor waits before the others go.
+};
+
+}  // namespace marvin
+
 // ==== run/training_log.hpp ===========================================================================================
 // The CSV log of a training run.
 
@@ -12390,29 +12646,59 @@ class Solver {
     fill_weights(model_);
   }
 
-  void loadWeights(const std::string& file, bool /*diff*/ = false) { load_weights(model_, file); }
+  void loadWeights(const std::string& file, bool /*diff*/ = false) {
+    load_weights(model_, file);
+    final_state_.clear();
+  }
 
+  // After a finished train(), the state file is written too.
   void saveWeights(const std::string& file) {
-    finish_saving();
-    write_records(file, weight_records(model_));
+    if (final_state_.empty()) return write_records(file, weight_records(model_));
+    snapshots().start_writing(file, weight_records(model_), final_state_);
+    snapshots().finish_writing();
+  }
+
+  // Loads the newest whole snapshot of the last run. Returns the iteration to give to train().
+  Index resume() {
+    const StateFile state = snapshots().rejoin(model_.console());
+    loadWeights(state.weight_file());
+    adopt(state);
+    return state.number("iteration");
+  }
+
+  // Takes up the state beside loaded weights, if it is whole and for that iteration.
+  void resume(const std::string& weight_file, Index iteration) {
+    try {
+      const StateFile state(weight_file);
+      if (state.number("iteration") != iteration)
+        fail(quote(state.path()), " is for iteration ", state.number("iteration"));
+      state.check_whole();
+      adopt(state);
+    } catch (const Error& error) {
+      model_.notice_once(text("Going on from the weights alone, with the solver and the data afresh: ", error.what()));
+    }
   }
 
   // Runs from iteration `first` to max_iter, writing snapshots and the log. False if the console stopped it early.
   bool train(Index first = 0) {
     check_outputs();
     begin(first);
+    snapshots().supersede_earlier_runs();
     TrainingLog log(path + "_log.csv", first);
     Index iteration = first;
     for (Index next = first; !model_.console().stop_requested(); iteration = next) {
       if (iteration > settings_.schedule.max_iter) break;
-      if (tests_ && is_due(iteration, settings_.test_interval)) test(iteration, log);
+      // State is taken before the test, which a resumed run repeats.
       if (iteration != first && is_due(iteration, settings_.snapshot_iter)) snapshot(iteration, log);
+      if (iteration == settings_.schedule.max_iter) final_state_ = state_records(model_, settings_);
+      if (tests_ && is_due(iteration, settings_.test_interval)) test(iteration, log);
       if (iteration == settings_.schedule.max_iter) break;
       next = run_from(iteration, log);
     }
     const bool finished = iteration >= settings_.schedule.max_iter;
     finished ? catch_up(log) : snapshot(iteration, log);
-    finish_saving();
+    if (finished && final_state_.empty()) final_state_ = state_records(model_, settings_);
+    snapshots().finish_writing();
     check_progress(true);
     return finished;
   }
@@ -12430,7 +12716,10 @@ class Solver {
       readout = std::make_unique<Readout>(training_->graph(), std::vector<const Value*>{progress_of(model_)});
     trust_loaded_statistics();
     find_loss_scale();
-    send(model_.device, *progress_of(model_), progress_ = {.iteration = first});
+    send(model_.device, *progress_of(model_), Progress{.iteration = first});
+    if (const auto state = std::exchange(resumed_, std::nullopt)) restore_state(model_, settings_, *state);
+    progress_ = fetch<Progress>(model_.device, *progress_of(model_));
+    final_state_.clear();
     first_ = first;
     return *training_;
   }
@@ -12456,8 +12745,21 @@ class Solver {
                             settings_.train_iter, " to keep the summed batch."));
   }
 
-  void check_outputs() const {
-    refuse_overwriting({path + ".marvin", path + "_log.csv"}, input_files(model_));
+  // Made on first use, since a program may change `path`.
+  Snapshots& snapshots() { return snapshots_ ? *snapshots_ : snapshots_.emplace(path); }
+
+  void adopt(const StateFile& state) {
+    model_.seed = state.number("seed");
+    if (model_.options.seed.value_or(model_.seed) != model_.seed)
+      model_.notice_once("--seed is ignored: a resumed run keeps its own.");
+    model_.notice_once(
+        text("Resuming from ", quote(state.weight_file()), " at iteration ", state.number("iteration"), '.'));
+    resumed_ = state;
+  }
+
+  void check_outputs() {
+    refuse_overwriting({path + ".marvin", path + ".state", snapshots().run_file(), path + "_log.csv"},
+                       input_files(model_));
     const OutputFile trial(path + ".marvin");
   }
 
@@ -12551,7 +12853,22 @@ class Solver {
          first_step_at_fault(*training_), ". A lower base_lr or smaller inputs may help");
   }
 
+  // Trained weights would score nonsense with the mean of 0 and variance of 1 that statistics start from.
+  bool awaits_statistics() const {
+    bool fine_tunes = false;
+    bool unmeasured = false;
+    for (const auto& [key, parameter] : model_.parameters) {
+      fine_tunes |= parameter.loaded;
+      unmeasured |= parameter.statistic && parameter.trained && !parameter.loaded;
+    }
+    return fine_tunes && unmeasured && model_.batches(Training) == 0;
+  }
+
   void test(Index iteration, TrainingLog& log) {
+    if (awaits_statistics()) {
+      return model_.notice_once(text("Skipping the test at iteration ", iteration,
+                                     ": the weights lack running statistics, and none are measured yet."));
+    }
     catch_up(log);
     ++model_.weights_version;
     Graph& graph = testing_->graph();
@@ -12564,16 +12881,11 @@ class Solver {
     log.add(iteration, "test", readings, rate(iteration));
   }
 
-  // The file is written while training goes on.
   void snapshot(Index iteration, TrainingLog& log) {
     catch_up(log);
-    finish_saving();
-    saving_ = std::async(std::launch::async, write_records, text(path, "_snapshot_", iteration, ".marvin"),
-                         weight_records(model_));
-  }
-
-  void finish_saving() {
-    if (saving_.valid()) saving_.get();
+    snapshots().finish_writing();
+    snapshots().start_writing(snapshots().weight_file(iteration), weight_records(model_),
+                              state_records(model_, settings_));
   }
 
   Model model_;
@@ -12588,7 +12900,9 @@ class Solver {
   Progress progress_;
   Index first_ = 0;
   Index stride_ = 1;
-  std::future<void> saving_;
+  std::optional<StateFile> resumed_;
+  std::vector<Record> final_state_;
+  std::optional<Snapshots> snapshots_;
 };
 
 }  // namespace marvin
@@ -12599,17 +12913,22 @@ class Solver {
 namespace marvin::cli {
 
 inline int train(Arguments& arguments) {
-  const Index first = arguments.operands.size() > 2 ? whole_number(arguments.operand(2), "the iteration") : 0;
+  if (arguments.has("--resume") && arguments.operands.size() > 1)
+    throw UsageError("--resume finds its own snapshot, so it takes no WEIGHTS or ITERATION");
+  Index first = arguments.operands.size() > 2 ? whole_number(arguments.operand(2), "the iteration") : 0;
   Solver solver(arguments.operand(0), arguments.options);
   solver.Malloc(Training);
   solver.randInit();
-  for (const std::string& file : split(arguments.operand(1))) solver.loadWeights(file);
+  const Names weight_files = split(arguments.operand(1));
+  for (const std::string& file : weight_files) solver.loadWeights(file);
+  if (arguments.operands.size() > 2 && !weight_files.empty()) solver.resume(weight_files.back(), first);
+  if (arguments.has("--resume")) first = solver.resume();
   Terminal& terminal = *arguments.terminal;
   terminal.notice(text("Training on the ", solver.model().device.name(), " in ", about(kStorage).name, " with seed ",
                        solver.model().seed, '.'));
   terminal.catch_signals();
   if (!solver.train(first)) {
-    terminal.notice("Interrupted. The last snapshot holds all that was learned.");
+    terminal.notice("Interrupted. The last snapshot holds all that was learned: train with --resume to go on.");
     return 128 + terminal.signal_number();
   }
   solver.saveWeights(solver.path + ".marvin");
@@ -12798,8 +13117,9 @@ inline std::vector<Command> commands() {
   return {
       {"train", "NET [WEIGHTS[,..] [ITERATION]]", 1, 3, "train a net",
        "Weight files are loaded in order over the fillers. ITERATION is where the schedule starts.\n"
-       "Writes PATH.marvin, PATH_snapshot_N.marvin and PATH_log.csv, where PATH is the train block's \"path\".",
-       running, train},
+       "Writes PATH.marvin, PATH_snapshot_N.marvin and PATH_log.csv, where PATH is the train block's \"path\".\n"
+       "The .state file beside each weight file lets --resume, or WEIGHTS with their ITERATION, go on exactly.",
+       running + "--resume", train},
       {"test", "NET [WEIGHTS[,..] [RESPONSES FILES [SAVE_EVERY]]]", 1, 5, "score a net on its test data",
        "Without WEIGHTS, it uses those that train wrote. RESPONSES and FILES are as for extract.\n"
        "With SAVE_EVERY, each response goes to FILE_0.tensor, FILE_1.tensor, ... of that many batches each.",

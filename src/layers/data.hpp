@@ -7,7 +7,7 @@
 namespace marvin {
 
 // How a layer without inputs registers.
-inline LayerType data_layer_type(const char* doc, Phase phase) {
+constexpr LayerType data_layer_type(const char* doc, Phase phase) noexcept {
   return {.doc = doc, .min_inputs = 0, .max_inputs = 0, .outputs = LayerType::Outputs::Many, .phase = phase};
 }
 

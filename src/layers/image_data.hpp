@@ -70,7 +70,7 @@ struct ImageData : DataLayer {
   Column open(Model& model, std::size_t output) override {
     if (!kHasOpenCv) fail("this build cannot decode images; build with ./compile.sh --opencv");
     if (out.size() != (label_file.empty() ? 1 : 2))
-      fail("it has an output for the images, and a second if it has a \"file_label\"; \"out\" has ", out.size());
+      fail(R"(it has an output for the images, and a second if it has a "file_label"; "out" has )", out.size());
     if (output == 1) return open_file(model, label_file);
     if (size.rank() == 1) size.push_back(size[0]);
     if (size.rank() != 2) fail("\"image_output\" is ", size, "; it must be a height and a width");

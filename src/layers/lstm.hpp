@@ -21,7 +21,7 @@ struct Lstm : Layer {
 
   void describe(Attributes& attributes) override {
     attributes.add("num_output", cell.units,
-                   {.doc = "Hidden units.", .min = 1, .max = kMaxAxis / LstmCell::kGates, .required = "4"});
+                   {.doc = "Hidden units.", .min = 1, .max = double{kMaxAxis} / LstmCell::kGates, .required = "4"});
     weight_settings.describe(attributes, "weight");
     bias_settings.describe(attributes, "bias");
     attributes.ignore({"debug_mode"});
