@@ -9003,8 +9003,9 @@ struct Lstm : Layer {
   Value* saved = nullptr;
 
   void describe(Attributes& attributes) override {
-    attributes.add("num_output", cell.units,
-                   {.doc = "Hidden units.", .min = 1, .max = double{kMaxAxis} / LstmCell::kGates, .required = "4"});
+    attributes.add(
+        "num_output", cell.units,
+        {.doc = "Hidden units.", .min = 1, .max = double{kMaxAxis} / double{LstmCell::kGates}, .required = "4"});
     weight_settings.describe(attributes, "weight");
     bias_settings.describe(attributes, "bias");
     attributes.ignore({"debug_mode"});
