@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from importlib.util import find_spec
+from xml.etree import ElementTree
 
 import pytest
 from support.commands import BINARY, ROOT, assert_mentions
@@ -75,3 +76,11 @@ def test_a_layer_that_the_peers_lack_is_named(tmp_path):
     done = benchmark(tmp_path, {"2,3": [memory_data("data", 2), layer("LSTM", "data", "memory")]})
     assert done.returncode == 1
     assert_mentions(done.stderr, "LSTM", "memory")
+
+
+def test_the_chart_shows_the_ratio_to_the_faster_peer(tmp_path):
+    runs = {"marvin": {"ms": 2}, "torch": {"ms": 9}, "jax": {"ms": 5}}
+    (tmp_path / "rows.json").write_text(json.dumps([{"name": "a<b", "mode": "train", "runs": runs}]))
+    command = [sys.executable, "-m", "tools.benchmark.chart", tmp_path / "rows.json"]
+    chart = ElementTree.fromstring(subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout)
+    assert {"a<b", "2.50"} <= set(chart.itertext())
