@@ -5,36 +5,23 @@ import json
 import subprocess
 import sys
 import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
 
 from . import ours
-from .case import Case, Result
-from .net import Shape
+from .case import Case, Result, gpu_turn
+from .node import Shape
+from .operands import MAIN_NETS, ROOT, parse_net, parse_program
 from .report import NAMES, TITLES, markdown
 
-ROOT = Path(__file__).resolve().parents[2]
-NETS: dict[str, Shape] = {
-    "lenet": (64, 1, 28, 28),
-    "shapenets3d": (32, 1, 30, 30, 30),
-    "alexnet": (256, 3, 227, 227),
-    "googlenet": (128, 3, 224, 224),
-    "unet3d": (2, 1, 128, 128, 128),
-    "resnet50": (256, 3, 224, 224),
-    "vgg16": (128, 3, 224, 224),
-}
 
-
-def parse_net(word: str) -> tuple[str, Path, Shape]:
-    name, _, sizes = word.partition("=")
-    path = Path(name) if name.endswith(".json") else ROOT / "models" / name / "net.json"
-    if not path.is_file():
-        raise argparse.ArgumentTypeError(f"there is no {path}")
-    if not sizes and name in NETS:
-        return name, path, NETS[name]
-    if not all(size.isdecimal() and int(size) > 0 for size in sizes.split(",")) or "," not in sizes:
-        raise argparse.ArgumentTypeError(f"{name} needs an input shape, as in {name}=64,3,224,224")
-    return name, path.resolve(), tuple(map(int, sizes.split(",")))
+def parse_tagged_net(word: str) -> tuple[str, Path, Shape, list[str]]:
+    net, *tags = word.split(":")
+    if unknown := set(tags) - {*TITLES, "float"}:
+        raise argparse.ArgumentTypeError(f"a tag is float or one of {', '.join(TITLES)}, not {unknown.pop()}")
+    return *parse_net(net), tags
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -43,93 +30,115 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "nets",
         nargs="*",
-        type=parse_net,
-        metavar="NET[=N,C,..]",
-        help=f"in models/, or a file; default: {' '.join(NETS)}",
+        type=parse_tagged_net,
+        metavar="NET[=N,C,..][:TAG..]",
+        help=f"in models/, or a file; a tag is a mode for this net, or float; default: {' '.join(MAIN_NETS)}",
     )
     add("--modes", nargs="+", choices=TITLES, default=list(TITLES), help="default: all")
     add("--peers", nargs="*", choices=("torch", "jax"), default=["torch", "jax"], help="default: both")
-    add("--marvin", type=Path, default=ROOT / "marvin", help="a half or float build, whose precision the peers take")
+    add("--marvin", type=parse_program, default=str(ROOT / "marvin"), help="in half or float, which the peers follow")
+    add("--float-marvin", type=parse_program, help="the float build, for nets tagged float")
     add("--device", choices=("gpu", "cpu"), default="gpu", help="the first visible GPU, or cpu to check this tool")
     add("--jobs", type=int, default=12, help="peers that compile at once; with 1, JAX also tunes on an idle GPU")
+    add("--overlap", action="store_true", help="times while other peers still compile: quicker, and less exact")
     add("--json", type=Path, default=Path("runs/benchmark.json"), help="written as it goes; default: %(default)s")
     arguments = parser.parse_args()
-    if not arguments.marvin.is_file():
-        parser.error(f"there is no {arguments.marvin}: run ./compile.sh, or give --marvin")
     if arguments.jobs < 1:
         parser.error("--jobs must be at least 1")
-    arguments.marvin = arguments.marvin.absolute()
-    arguments.nets = arguments.nets or [parse_net(name) for name in NETS]
+    if not arguments.float_marvin and any("float" in tags for *_, tags in arguments.nets):
+        parser.error("a net tagged float needs --float-marvin")
+    arguments.nets = arguments.nets or [parse_tagged_net(name) for name in MAIN_NETS]
     return arguments
 
 
 class Benchmark:
     def __init__(self, arguments: argparse.Namespace, scratch: Path) -> None:
         self.arguments, self.scratch = arguments, scratch
-        self.version = ours.run(arguments.marvin, "--version").strip().removeprefix("marvin ")
         self.rows: dict[Case, Result] = {}
+        self.programs: dict[Case, tuple[Path, str]] = {}
+        self.recording = threading.Lock()
+        for name, path, shape, tags in arguments.nets:
+            self.add_cases(name, path, shape, tags)
 
-    def cases(self) -> list[Case]:
-        builds = {"StorageT=half": "float16", "StorageT=float": "float32"}
-        precision = next((dtype for build, dtype in builds.items() if build in self.version), None)
+    def add_cases(self, name: str, path: Path, shape: Shape, tags: list[str]) -> None:
+        program = self.arguments.float_marvin if "float" in tags else self.arguments.marvin
+        version = ours.run(program, "--version").strip().removeprefix("marvin ")
+        builds = {"StorageT=float": "float32"} | ({} if "float" in tags else {"StorageT=half": "float16"})
+        precision = next((dtype for build, dtype in builds.items() if build in version), None)
         if not precision:
-            raise ValueError(f"the peers run in half or float, but this is marvin {self.version}")
-        cases = [
-            Case(
-                name, str(path), mode, (1, *shape[1:]) if mode == "batch1" else shape, self.arguments.device, precision
-            )
-            for name, path, shape in self.arguments.nets
-            for mode in self.arguments.modes
-        ]
-        for case in cases:
+            raise ValueError(f"{name} needs a build with {' or '.join(builds)}, but {program} is marvin {version}")
+        title = name + (", float" if "float" in tags else "")
+        for mode in [tag for tag in tags if tag in TITLES] or self.arguments.modes:
+            sizes = (1, *shape[1:]) if mode == "batch1" else shape
+            case = Case(title, str(path), mode, sizes, self.arguments.device, precision)
             case.net()  # Refuses a layer that the peers lack before minutes are spent.
-        return list(dict.fromkeys(cases))
+            runs = {runner: {"error": "it did not finish"} for runner in ("marvin", *self.arguments.peers)}
+            self.rows[case] = asdict(case) | {"overlap": self.arguments.overlap, "runs": runs}
+            self.programs[case] = program, version
+            self.folder(case).mkdir(exist_ok=True)
 
     def folder(self, case: Case) -> Path:
         return self.scratch / str(list(self.rows).index(case))
 
     def record(self, case: Case, name: str, result: Result) -> None:
-        self.rows[case]["runs"][name] = result
-        self.arguments.json.parent.mkdir(parents=True, exist_ok=True)
-        self.arguments.json.write_text(json.dumps(list(self.rows.values()), indent=1))
-        outcome = result.get("error") or f"{result['ms']:.4g} ms"
-        print(f"{case.name}, {case.mode}, {NAMES[name]}: {outcome}", file=sys.stderr)
+        with self.recording:
+            self.rows[case]["runs"][name] = result
+            self.arguments.json.parent.mkdir(parents=True, exist_ok=True)
+            partial = self.arguments.json.with_suffix(".partial")
+            partial.write_text(json.dumps(list(self.rows.values()), indent=1))
+            partial.replace(self.arguments.json)
+            outcome = result.get("error") or f"{result['ms']:.4g} ms"
+            print(f"{case.name}, {case.mode}, {NAMES[name]}: {outcome}", file=sys.stderr)
 
-    def run_ours(self, case: Case) -> None:
-        self.rows[case] = asdict(case) | {"runs": {}}
-        self.folder(case).mkdir()
-        result: Result = {"version": self.version}
+    def write_expected(self, case: Case) -> Result:
         try:
-            result |= ours.measure(self.arguments.marvin, case)
             if case.mode != "train" and self.arguments.peers:
-                ours.extract(self.arguments.marvin, case, self.folder(case))
+                ours.extract(self.programs[case][0], case, self.folder(case))
         except ValueError as error:
-            result["error"] = str(error)
-        self.record(case, "marvin", result)
+            return {"error": str(error)}
+        return {}
 
-    def run_peers(self, wave: list[tuple[Case, str]]) -> None:
-        """A whole wave ends before the next starts, or each new compilation would hold up all waiting timings."""
-        command = [sys.executable, "-m", f"{__package__}.worker"]
-        workers = [
-            subprocess.Popen([*command, peer, json.dumps(asdict(case)), self.folder(case)], cwd=ROOT, stdout=sys.stderr)
-            for case, peer in wave
+    def run_ours(self, case: Case, so_far: Result) -> None:
+        program, version = self.programs[case]
+        try:
+            with gpu_turn(self.scratch / "gpu.lock"):
+                result = ours.measure(program, case, self.folder(case))
+        except ValueError as error:
+            result = {"error": str(error)}
+        self.record(case, "marvin", {"version": version} | result | so_far)
+
+    def run_peer(self, case: Case, peer: str) -> None:
+        command = [
+            sys.executable,
+            "-m",
+            f"{__package__}.worker",
+            peer,
+            json.dumps(asdict(case)),
+            str(self.folder(case)),
         ]
-        for (case, peer), worker in zip(wave, workers, strict=True):
-            failure = {"error": f"it exited with {worker.wait()}; its messages are above"}
-            file = self.folder(case) / f"{peer}.json"
-            self.record(case, peer, json.loads(file.read_text()) if file.exists() else failure)
+        command += ["--overlap"] if self.arguments.overlap else []
+        status = subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=False).returncode
+        failure = {"error": f"it exited with {status}; its messages are above"}
+        file = self.folder(case) / f"{peer}.json"
+        self.record(case, peer, json.loads(file.read_text()) if file.exists() else failure)
+
+    def run_wave(self, tasks: list[tuple[Case, str]], new_cases: list[Case]) -> None:
+        """A whole wave ends before the next starts, or each new compilation would hold up all waiting timings."""
+        with ThreadPoolExecutor(len(tasks) + len(new_cases)) as pool:
+            with gpu_turn(self.scratch / "gpu.lock"):  # No peer is timed until its expected output is there.
+                peers = [pool.submit(self.run_peer, *task) for task in tasks]
+                checks = list(pool.map(self.write_expected, new_cases))
+            for case, check in zip(new_cases, checks, strict=True):
+                self.run_ours(case, check)
+            for peer in peers:
+                peer.result()
 
     def run(self) -> list[Result]:
-        cases, peers, jobs = self.cases(), self.arguments.peers, self.arguments.jobs
-        tasks = [(case, peer) for case in cases for peer in peers]
-        if not peers:
-            for case in cases:
-                self.run_ours(case)
+        tasks, jobs = [(case, peer) for case in self.rows for peer in self.arguments.peers], self.arguments.jobs
+        if not tasks:
+            self.run_wave([], list(self.rows))
         for wave in (tasks[first : first + jobs] for first in range(0, len(tasks), jobs)):
-            for case, _ in wave:
-                if case not in self.rows:
-                    self.run_ours(case)
-            self.run_peers(wave)
+            self.run_wave(wave, [case for case, peer in wave if peer == self.arguments.peers[0]])
         return list(self.rows.values())
 
 

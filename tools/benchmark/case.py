@@ -1,14 +1,17 @@
 """What is timed, and how: the same for all three."""
 
+import fcntl
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .net import Net, Shape
+from .net import Net
+from .node import Shape
 
 Result = dict[str, Any]
 
@@ -27,6 +30,13 @@ class Case:
 
     def net(self) -> Net:
         return Net(Path(self.path), tuple(self.shape), trains=self.mode == "train")
+
+
+@contextmanager
+def gpu_turn(lock: Path) -> Iterator[None]:
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
 
 
 def milliseconds_per_step(step: Callable[[], object], wait: Callable[[], object]) -> float:

@@ -10,7 +10,8 @@ from jax import lax
 from jax import numpy as jnp
 
 from .case import LEARNING_RATE, MOMENTUM, WEIGHT_DECAY, Case, Result, milliseconds_per_step
-from .net import STATISTICS, Array, Net, Node, combine, dropout_rate, lrn_factor
+from .net import Net
+from .node import STATISTICS, Array, Node, combine, contrastive_loss, dropout_rate, lrn_factor, part
 
 Weights = dict[str, Array]
 
@@ -93,12 +94,34 @@ def crop(node: Node, x: Array) -> Array:
     return x[(slice(None), *axes, channels)]
 
 
+def reshape(node: Node, x: Array) -> Array:
+    return jnp.moveaxis(jnp.moveaxis(x, -1, 1).reshape(node.shape), 1, -1)
+
+
+def lstm(
+    node: Node, x: Array, _flags: Array, x_transform_weight: Array, x_transform_bias: Array, transform_weight: Array
+) -> Array:
+    recurrent = transform_weight.astype(x.dtype).T
+
+    def step(state: tuple[Array, Array], from_input: Array) -> tuple[tuple[Array, Array], Array]:
+        admit, keep, emit, candidate = jnp.split((from_input + state[0] @ recurrent).astype(jnp.float32), 4, 1)
+        memory = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
+        output = (jax.nn.sigmoid(emit) * jnp.tanh(memory)).astype(x.dtype)
+        return (output, memory), output
+
+    steps, streams = node.input_shape[:2]
+    rows = jnp.moveaxis(x, -1, 1).reshape(steps * streams, -1)
+    from_inputs = inner_product(node, rows, x_transform_weight, x_transform_bias).reshape(steps, streams, -1)
+    zeros = jnp.zeros((streams, node.shape[1]), jnp.float32)
+    return lax.scan(step, (zeros.astype(x.dtype), zeros), from_inputs, unroll=True)[1].reshape(node.shape)
+
+
 def cross_entropy(_: Node, logits: Array, label: Array) -> Array:
     logs = jax.nn.log_softmax(logits.astype(jnp.float32))
     return -(logs * jax.nn.one_hot(label, logits.shape[-1])).sum(-1).mean()
 
 
-def forward(net: Net, weights: Weights, data: Array, label: Array = None, key: Array = None) -> tuple[Array, Weights]:
+def forward(net: Net, weights: Weights, batch: Weights, key: Array = None) -> tuple[Array, Weights]:
     """Also returns the new running statistics."""
     statistics = {}
 
@@ -120,24 +143,29 @@ def forward(net: Net, weights: Weights, data: Array, label: Array = None, key: A
         "Activation": activate,
         "BatchNormalization": normalize,
         "Concat": lambda _, *inputs: jnp.concatenate(inputs, -1),
+        "Contrastive": lambda node, a, b, similarity: contrastive_loss(node, a.astype(jnp.float32) - b, similarity),
         "Convolution": convolve,
         "Crop": crop,
+        "CrossEntropy": cross_entropy,
         "Deconvolution": convolve,
         "Dropout": lambda node, x: drop(node, x) if net.trains else x,
         "ElementWise": combine,
         "InnerProduct": inner_product,
-        "Loss": cross_entropy,
         "LRN": lrn,
+        "LSTM": lstm,
+        "Part": part,
         "Pooling": pool,
+        "Reshape": reshape,
         "Softmax": lambda _, x: jax.nn.softmax(x),
+        "Stack": lambda _, *towers: jnp.concatenate(towers),
     }
-    return net.walk(operations, weights, data, label), statistics
+    return net.walk(operations, weights, batch), statistics
 
 
-def train_step(net: Net, state: Any, data: Array, label: Array) -> tuple[Array, Any]:
+def train_step(net: Net, state: Any, batch: Weights) -> tuple[Array, Any]:
     weights, statistics, velocity, count = state
     key = jax.random.fold_in(jax.random.key(0), count)
-    differentiate = jax.value_and_grad(lambda own: forward(net, own | statistics, data, label, key), has_aux=True)
+    differentiate = jax.value_and_grad(lambda own: forward(net, own | statistics, batch, key), has_aux=True)
     (loss, new_statistics), gradients = differentiate(weights)
     velocity = jax.tree.map(lambda v, g, w: MOMENTUM * v + g + WEIGHT_DECAY * w, velocity, gradients, weights)
     weights = jax.tree.map(lambda w, v: w - LEARNING_RATE * v, weights, velocity)
@@ -155,28 +183,29 @@ def measure(case: Case, take_gpu: Callable[[], None]) -> tuple[Result, Array]:
         for node in net.nodes.values()
         for name in node.parameters
     }
-    data = np.moveaxis(net.random_data(), 1, -1).astype(case.precision, order="C")
+    batch = {
+        name: np.moveaxis(array, 1, -1).astype(case.precision, order="C") if net.inputs[name].kind == "Data" else array
+        for name, array in net.random_batch().items()
+    }
     state: Any = weights
     if net.trains:
         statistics = {name: weights.pop(name) for name in in_file if name.endswith(STATISTICS)}
         state = weights, statistics, jax.tree.map(np.zeros_like, weights), np.uint32(0)
-        inputs = [data, net.random_labels().astype(np.int32)]
         function = jax.jit(partial(train_step, net), donate_argnums=0)
     else:
-        inputs = [data]
-        function = jax.jit(lambda weights, data: forward(net, weights, data)[0])
-    program = function.lower(state, *inputs).compile()
+        function = jax.jit(lambda weights, batch: forward(net, weights, batch)[0])
+    program = function.lower(state, batch).compile()
 
     take_gpu()
-    state, inputs = jax.device_put((state, inputs))
+    state, batch = jax.device_put((state, batch))
     output: Array = None
 
     def step() -> None:
         nonlocal output, state
         if net.trains:
-            output, state = program(state, *inputs)
+            output, state = program(state, batch)
         else:
-            output = program(state, *inputs)
+            output = program(state, batch)
 
     milliseconds = milliseconds_per_step(step, lambda: jax.block_until_ready((output, state)))
     use = program.memory_analysis()

@@ -5,142 +5,118 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-Array = Any  # Of NumPy, PyTorch or JAX.
-Layer = dict[str, Any]
-Shape = tuple[int, ...]
-
-STATISTICS = (".running_mean", ".running_var")
-
-
-@dataclass
-class Node:
-    """One output of a layer."""
-
-    kind: str
-    layer: Layer
-    inputs: list[int]  # Places in the net's list, since a layer that works in place reuses a name.
-    shape: Shape  # Channels first.
-    input_shape: Shape = ()
-    parameters: dict[str, Shape] = field(default_factory=dict)
-    window: Shape = ()
-    stride: Shape = ()
-    padding: Shape = ()
-    dilation: Shape = ()
-
-    @property
-    def is_global(self) -> bool:
-        return self.window == self.input_shape[2:] and not any(self.padding)
+from .node import Array, Layer, Node, Shape, connect, lacking
 
 
 def read_layers(path: Path, phase: str) -> list[Layer]:
     """The layers of one phase, the data layer first."""
     strings_or_comments = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
     layers = json.loads(strings_or_comments.sub(lambda match: match[1] or "", path.read_text("utf-8-sig")))["layers"]
-    return [layer for layer in layers if phase in layer.get("phase", phase if "in" in layer else "Training")]
-
-
-def slide(node: Node) -> Shape:
-    """Fills in the node's window, and returns the spatial size of its output."""
-    layer, sizes = node.layer, node.input_shape[2:]
-    pools = node.kind == "Pooling"
-
-    def per_axis(value: Any) -> Shape:
-        return tuple(np.broadcast_to(value, len(sizes)).tolist())
-
-    node.window = sizes if layer.get("global", layer.get("global_pooling")) else per_axis(layer["window"])
-    node.stride = per_axis(layer.get("stride", node.window if pools else 1))
-    node.padding = per_axis(layer.get("padding", 0))
-    node.dilation = per_axis(layer.get("dilation", layer.get("upscale", 1)))
-    spans = [(window - 1) * dilation + 1 for window, dilation in zip(node.window, node.dilation, strict=True)]
-    axes = zip(sizes, spans, node.stride, node.padding, strict=True)
-    if node.kind == "Deconvolution":
-        return tuple((size - 1) * stride + span - 2 * padding for size, span, stride, padding in axes)
-    rounded = math.ceil if pools and layer.get("rounding", "ceil") == "ceil" else math.floor
-    return tuple(rounded((size + 2 * padding - span) / stride) + 1 for size, span, stride, padding in axes)
-
-
-def connect(layer: Layer, inputs: list[int], shapes: list[Shape]) -> Node:
-    node = Node(layer["type"], layer, inputs, shape=shapes[0], input_shape=shapes[0])
-    items, channels, *sizes = node.shape
-    outputs, group = layer.get("num_output", 0), layer.get("group", 1)
-    parameters: dict[str, Shape] = {"bias": (outputs,)} if outputs and layer.get("bias_term", True) else {}
-    match node.kind, layer.get("mode"):
-        case "Convolution", _:
-            node.shape = (items, outputs, *slide(node))
-            parameters["weight"] = (outputs, channels // group, *node.window)
-        case "Deconvolution", _:
-            node.shape = (items, outputs, *slide(node))
-            parameters["weight"] = (channels, outputs // group, *node.window)
-        case "InnerProduct", _:
-            node.shape = (items, outputs)
-            parameters["weight"] = (outputs, channels * math.prod(sizes))
-        case "BatchNormalization", "Spatial":
-            parameters = dict.fromkeys(("weight", "bias", "running_mean", "running_var"), (channels,))
-        case "Pooling", _:
-            node.shape = (items, channels, *slide(node))
-        case "Concat", _:
-            node.shape = (items, sum(shape[1] for shape in shapes), *sizes)
-        case "Crop", _:
-            node.window = tuple(wanted or size for wanted, size in zip(layer["shape"], node.shape[1:], strict=True))
-            spare = (size - kept for size, kept in zip(node.shape[1:], node.window, strict=True))
-            node.padding = tuple(layer.get("start", (cells // 2 for cells in spare)))
-            node.shape = (items, *node.window)
-        case "Loss", "MultinomialLogistic_StableSoftmax":
-            node.shape = ()
-        case ("Activation" | "Dropout" | "LRN" | "Softmax", _) | ("ElementWise", "ElementWise_SUM" | "ElementWise_MUL"):
-            pass
-        case kind, mode:
-            raise ValueError(f'the peers lack layer "{layer["name"]}": {kind}' + (f" in mode {mode}" if mode else ""))
-    node.parameters = {f"{layer['name']}.{key}": shape for key, shape in parameters.items()}
-    return node
+    defaults = {"MemoryData": "Training", "DiskData": "Training", "ImageData": "Training", "PlaceHolderData": "Testing"}
+    return [layer for layer in layers if phase in layer.get("phase", defaults.get(layer["type"], phase))]
 
 
 class Net:
-    """What training needs for its losses, or inference for the last response."""
+    """What training needs for its losses, or inference for the last response.
+
+    Each output of the data layer is a node of kind Data and the given shape, until a layer takes it as Classes,
+    Similarity or Flags.
+    """
 
     def __init__(self, path: Path, shape: Shape, trains: bool) -> None:
-        data, *layers = read_layers(path, "Training" if trains else "Testing")
-        self.trains = trains
-        self.shape = shape
-        self.data_names: list[str] = data["out"]
-        nodes = [Node("data", data, [], shape), Node("label", data, [], ())]
-        places = {name: place for place, name in enumerate(self.data_names)}
-        for layer in layers:
-            inputs = [places[name] for name in layer["in"]]
-            if layer["type"] == "Loss":
-                if not trains:
-                    continue
-                if nodes[inputs[0]].kind != "Softmax":
-                    raise ValueError(f'the peers need a Softmax before the loss "{layer["name"]}"')
-                inputs[0] = nodes[inputs[0]].inputs[0]  # They compute the loss from the logits.
-            elif len(layer["out"]) > 1:
-                raise ValueError(f'the peers lack layers with several outputs, such as "{layer["name"]}"')
-            else:
-                self.last_response: str = layer["out"][0]
-                places[self.last_response] = len(nodes)
-            nodes.append(connect(layer, inputs, [nodes[place].shape for place in inputs]))
+        self.trains, self.shape = trains, shape
+        self.phase = "Training" if trains else "Testing"
+        self.data_layer, *self.layers = read_layers(path, self.phase)
+        if "in" in self.data_layer:
+            raise ValueError(f"{path} has no data layer for {self.phase}")
+        self._all = [Node("Data", self.data_layer, [], shape) for _ in self.data_layer["out"]]
+        sources = {name: place for place, name in enumerate(self.data_layer["out"])}
+        places, self.results = dict(sources), []
+        for layer in self.layers:
+            inputs = [places[name] for name in layer.get("in", [])]
+            if layer["type"] != "Loss":
+                places.update(zip(layer["out"], self._add_layer(layer, inputs), strict=True))
+                self.last_response: str = layer["out"][-1]
+            elif trains:
+                self.results.append(self._add_loss(layer, inputs))
+        if trains and not self.results:
+            raise ValueError(f"{path} has no loss to train")
+        self.results = self.results or [places[self.last_response]]
 
-        self.results = [place for place, node in enumerate(nodes) if node.kind == "Loss"] or [len(nodes) - 1]
         needed = set(self.results)
-        for place in reversed(range(len(nodes))):
+        for place in reversed(range(len(self._all))):
             if place in needed:
-                needed.update(nodes[place].inputs)
-        self.nodes = {place: nodes[place] for place in sorted(needed - {0, 1})}
-        self.prediction_shape = nodes[self.results[0]].input_shape
+                needed.update(self._all[place].inputs)
+        self.sources = {name: place for name, place in sources.items() if place in needed}
+        self.inputs = {name: self._all[place] for name, place in self.sources.items()}
+        self.nodes = {place: self._all[place] for place in sorted(needed) if place >= len(sources)}
+        self.kinds = {node.kind for node in self.nodes.values()}
+
+    def _add(self, node: Node) -> int:
+        self._all.append(node)
+        return len(self._all) - 1
+
+    def _connect(self, layer: Layer, inputs: list[int]) -> int:
+        return self._add(connect(layer, inputs, [self._all[place].shape for place in inputs]))
+
+    def _take_as(self, kind: str, shape: Shape, place: int, reader: Layer) -> int:
+        while self._all[place].kind == "Reshape":
+            place = self._all[place].inputs[0]
+        if self._all[place].inputs:
+            raise lacking(reader, f"with {kind.lower()} that another layer computes")
+        self._all[place].kind, self._all[place].shape = kind, shape
+        return place
+
+    def _add_layer(self, layer: Layer, inputs: list[int]) -> list[int]:
+        if layer["type"] == "LSTM":
+            inputs[1] = self._take_as("Flags", self._all[inputs[0]].shape[:2], inputs[1], layer)
+        if len(layer["out"]) == 1:
+            return [self._connect(layer, inputs)]
+        if len(inputs) != len(layer["out"]) or layer["type"] in ("BatchNormalization", "Reshape"):
+            raise lacking(layer, "with several outputs")
+        if not self.trains:  # Only the tower of the last response is needed.
+            return [self._connect(layer, [place]) for place in inputs]
+        whole = self._connect(layer, [self._stack(layer, inputs)])
+        items, *sizes = self._all[whole].shape
+        each = items // len(inputs)
+        return [self._add(Node("Part", layer, [whole], (each, *sizes), first_item=i)) for i in range(0, items, each)]
+
+    def _stack(self, layer: Layer, towers: list[int]) -> int:
+        """Towers that share weights run fastest as one batch."""
+        first = self._all[towers[0]]
+        shape = (first.shape[0] * len(towers), *first.shape[1:])
+        if any(self._all[place].shape != first.shape for place in towers):
+            raise lacking(layer, "with inputs of several shapes")
+        whole = towers[0] - 1  # A node's parts follow it.
+        in_order = towers == list(range(towers[0], towers[0] + len(towers)))
+        if in_order and first.inputs == [whole] and first.kind == "Part" and self._all[whole].shape == shape:
+            return whole
+        return self._add(Node("Stack", layer, towers, shape))
+
+    def _add_loss(self, layer: Layer, inputs: list[int]) -> int:
+        place = self._connect(layer, inputs)
+        prediction = self._all[inputs[0]]
+        items, _, *sizes = prediction.shape
+        if self._all[place].kind == "Contrastive":
+            inputs[2] = self._take_as("Similarity", (items,), inputs[2], layer)
+        elif prediction.kind == "Softmax":  # The peers compute the loss from the logits.
+            inputs[:] = prediction.inputs[0], self._take_as("Classes", (items, *sizes), inputs[1], layer)
+            self.classes = prediction.shape[1]
+        else:
+            raise lacking(layer, "without a Softmax before it")
+        return place
 
     def walk(
-        self, operations: Mapping[str, Callable[..., Array]], weights: Mapping[str, Array], data: Array, label: Array
+        self, operations: Mapping[str, Callable[..., Array]], weights: Mapping[str, Array], batch: Mapping[str, Array]
     ) -> Array:
         """The weighted sum of the losses, or the last response. An operation takes the node, inputs and weights."""
-        values = {0: data, 1: label}
+        values = {place: batch[name] for name, place in self.sources.items()}
         for place, node in self.nodes.items():
-            own = {name.rsplit(".", 1)[1]: weights[name] for name in node.parameters}
+            own = {name[len(node.layer["name"]) + 1 :].replace(".", "_"): weights[name] for name in node.parameters}
             values[place] = operations[node.kind](node, *[values[source] for source in node.inputs], **own)
         if self.trains:
             return sum([values[place] * self.nodes[place].layer.get("loss_weight", 1) for place in self.results])
@@ -151,7 +127,7 @@ class Net:
         weights = {}
         for node in self.nodes.values():
             for name, shape in node.parameters.items():
-                draws: Array = np.random.default_rng(zlib.crc32(name.encode())).random(shape, np.float32) * 2 - 1
+                draws: Array = generator(name).random(shape, np.float32) * 2 - 1
                 if len(shape) > 1:
                     draws *= math.sqrt(6 / math.prod(shape[1:]))
                 else:
@@ -159,29 +135,22 @@ class Net:
                 weights[name] = draws.astype(np.float16)
         return weights
 
-    def random_data(self) -> Array:
-        """The first item is the same at every batch size."""
-        return (np.random.default_rng(0).random(self.shape, np.float32) * 2 - 1).astype(np.float16)
+    def random_batch(self) -> dict[str, Array]:
+        """The first item is the same at every batch size. No sequence restarts, as cuDNN's LSTM could not do that."""
 
-    def random_labels(self) -> Array:
-        items, classes, *sizes = self.prediction_shape
-        return np.random.default_rng(1).integers(classes, size=(items, *sizes))
+        def draw(name: str, node: Node) -> Array:
+            if node.kind == "Data":
+                return (generator(name).random(node.shape, np.float32) * 2 - 1).astype(np.float16)
+            if node.kind == "Flags":
+                return np.ones(node.shape, np.int32)
+            return generator(name).integers(self.classes if node.kind == "Classes" else 2, size=node.shape, dtype="i4")
 
+        return {name: draw(name, node) for name, node in self.inputs.items()}
 
-def combine(node: Node, *inputs: Array) -> Array:
-    if node.layer["mode"] == "ElementWise_MUL":
-        return math.prod(inputs[1:], start=inputs[0])
-    factors = node.layer.get("coeff", [1] * len(inputs))
-    terms = [x if factor == 1 else x * factor for x, factor in zip(inputs, factors, strict=True)]
-    return sum(terms[1:], terms[0])
-
-
-def lrn_factor(node: Node, shifted_squares: list[Array]) -> Array:
-    layer = node.layer
-    mean = sum(shifted_squares[1:], shifted_squares[0]) / len(shifted_squares)
-    return (layer.get("k", 1) + layer.get("alpha", 1e-4) * mean) ** -layer.get("beta", 0.75)
+    def checked_items(self) -> int:
+        """How many items of a batch give outputs to compare: one, unless items depend on each other."""
+        return self.shape[0] if self.kinds & {"LSTM", "Reshape"} else 1
 
 
-def dropout_rate(node: Node) -> float:
-    rate: float = node.layer.get("dropout_ratio", 0.5)
-    return float(node.layer.get("dropout_rate", rate))
+def generator(name: str) -> np.random.Generator:
+    return np.random.default_rng(zlib.crc32(name.encode()))

@@ -1,6 +1,9 @@
-"""The results as Markdown."""
+"""The results as Markdown, also those of a run that was cut short: python -m tools.benchmark.report FILE.json"""
 
+import json
 import statistics
+import sys
+from pathlib import Path
 
 from .case import Result
 
@@ -46,6 +49,14 @@ def markdown(rows: list[Result]) -> str:
     lines += dict.fromkeys(f"- {name} {run['version']}" for _, name, run in runs if "version" in run)
     if differences := [run["difference"] for _, _, run in runs if "difference" in run]:
         lines.append(f"- Outputs differ from Marvin's by at most {max(differences):.2g} of their spread.")
+    if any(row.get("overlap") for row in rows):
+        lines.append("- Some were timed while other peers compiled.")
     for row, name, run in runs:
-        lines += [f"- {name}, {row['name']}, {row['mode']}: {run[key]}" for key in ("error", "warning") if key in run]
+        lines += [
+            f"- {name}, {row['name']}, {row['mode']}: {run[key]}" for key in ("error", "warning", "note") if key in run
+        ]
     return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(markdown(json.loads(Path(sys.argv[1]).read_text())))

@@ -9,7 +9,8 @@ import torch._functorch.config
 from torch.nn import functional
 
 from .case import LEARNING_RATE, MOMENTUM, WEIGHT_DECAY, Case, Result, milliseconds_per_step
-from .net import STATISTICS, Array, Node, combine, dropout_rate, lrn_factor
+from .net import Net
+from .node import STATISTICS, Array, Node, combine, contrastive_loss, dropout_rate, lrn_factor, part
 
 ACTIVATIONS = {
     "ReLU": functional.relu,
@@ -61,6 +62,39 @@ def crop(node: Node, x: Array) -> Array:
     return x
 
 
+def unrolled_lstm(
+    node: Node, x: Array, _flags: Array, x_transform_weight: Array, x_transform_bias: Array, transform_weight: Array
+) -> Array:
+    steps, streams = node.input_shape[:2]
+    outputs: list[Array] = []
+    memory: Array = 0
+    for from_input in functional.linear(x.reshape(steps, streams, -1), x_transform_weight, x_transform_bias).unbind():
+        sums = from_input + functional.linear(outputs[-1], transform_weight) if outputs else from_input
+        admit, keep, emit, candidate = sums.float().chunk(4, 1)
+        memory = keep.sigmoid() * memory + admit.sigmoid() * candidate.tanh()
+        outputs.append((emit.sigmoid() * memory.tanh()).to(sums.dtype))
+    return torch.cat(outputs)
+
+
+def cudnn_lstms(net: Net, weights: dict[str, Array]) -> Callable[..., Array]:
+    """Moves each LSTM's weights into an nn.LSTM, which keeps them in one block as cuDNN wants them."""
+    modules = {}
+    for node in net.nodes.values():
+        if node.kind != "LSTM":
+            continue
+        first = weights[next(iter(node.parameters))]
+        module = torch.nn.LSTM(first.shape[1], node.shape[1], device=first.device, dtype=first.dtype)
+        module.bias_hh_l0.requires_grad_(False).zero_()
+        for name, own in zip(
+            node.parameters, (module.weight_ih_l0, module.bias_ih_l0, module.weight_hh_l0), strict=True
+        ):
+            admit, keep, emit, candidate = weights[name].detach().chunk(4)
+            own.detach().copy_(torch.cat([admit, keep, candidate, emit]))
+            weights[name] = own
+        modules[node.layer["name"]] = module.train(net.trains)
+    return lambda node, x, _flags, **_: modules[node.layer["name"]](x.reshape(*x.shape[:2], -1))[0].flatten(0, 1)
+
+
 def operations(trains: bool) -> dict[str, Callable[..., Array]]:
     def normalize(node: Node, x: Array, weight: Array, bias: Array, running_mean: Array, running_var: Array) -> Array:
         epsilon = node.layer.get("epsilon", 1e-5)
@@ -70,16 +104,21 @@ def operations(trains: bool) -> dict[str, Callable[..., Array]]:
         "Activation": activate,
         "BatchNormalization": normalize,
         "Concat": lambda _, *inputs: torch.cat(inputs, 1),
+        "Contrastive": lambda node, a, b, similarity: contrastive_loss(node, a.float() - b.float(), similarity),
         "Convolution": convolve,
         "Crop": crop,
+        "CrossEntropy": lambda _, logits, label: functional.cross_entropy(logits, label),
         "Deconvolution": deconvolve,
         "Dropout": lambda node, x: functional.dropout(x, dropout_rate(node)) if trains else x,
         "ElementWise": combine,
         "InnerProduct": lambda _, x, weight, bias=None: functional.linear(x.flatten(1), weight, bias),
-        "Loss": lambda _, logits, label: functional.cross_entropy(logits, label),
         "LRN": lrn,
+        "LSTM": unrolled_lstm,
+        "Part": part,
         "Pooling": pool,
+        "Reshape": lambda node, x: x.reshape(node.shape),
         "Softmax": lambda _, x: x.softmax(1),
+        "Stack": lambda _, *towers: torch.cat(towers),
     }
 
 
@@ -113,6 +152,18 @@ def time_as_graph(step: Callable[[], Array]) -> tuple[Result, Array]:
 def measure(case: Case, take_gpu: Callable[[], None]) -> tuple[Result, Array]:
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
+    ways = {"compiled": measure_one_way(case, take_gpu, uses_cudnn_lstm=False)}
+    if "LSTM" in case.net().kinds:
+        ways["nn.LSTM"] = measure_one_way(case, lambda: None, uses_cudnn_lstm=True)
+    result, output = min(ways.values(), key=lambda way: way[0]["ms"])
+    if len(ways) > 1:
+        result["note"] = "the faster of " + " and ".join(
+            f"{name} ({way[0]['ms']:.4g} ms)" for name, way in ways.items()
+        )
+    return result | {"version": f"{torch.__version__} (cuDNN {torch.backends.cudnn.version()})"}, output
+
+
+def measure_one_way(case: Case, take_gpu: Callable[[], None], uses_cudnn_lstm: bool) -> tuple[Result, Array]:
     net, dtype = case.net(), getattr(torch, case.precision)
     device = "cuda" if case.device == "gpu" else "cpu"
 
@@ -126,14 +177,17 @@ def measure(case: Case, take_gpu: Callable[[], None]) -> tuple[Result, Array]:
         else upload(array, torch.float32 if net.trains else dtype)
         for name, array in net.random_weights().items()
     }
-    data = upload(net.random_data(), dtype)
-    label = torch.from_numpy(net.random_labels()).to(device) if net.trains else None
-    table = operations(net.trains)
+    batch = {
+        name: upload(array, dtype) if net.inputs[name].kind == "Data" else torch.from_numpy(array).to(device).long()
+        for name, array in net.random_batch().items()
+    }
+    table = operations(net.trains) | ({"LSTM": cudnn_lstms(net, weights)} if uses_cudnn_lstm else {})
 
     def forward() -> Array:
-        return net.walk(table, weights, data, label)
+        return net.walk(table, weights, batch)
 
-    run = compiled(forward, take_gpu) if device == "cuda" else forward
+    # torch.compile does not take nn.LSTM. The CUDA graph still spares it all launches.
+    run = compiled(forward, take_gpu) if device == "cuda" and not uses_cudnn_lstm else forward
     if net.trains:
         learned = [weight for weight in weights.values() if weight.requires_grad]
         solver = torch.optim.SGD(learned, LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY, fused=True)
@@ -146,8 +200,7 @@ def measure(case: Case, take_gpu: Callable[[], None]) -> tuple[Result, Array]:
     else:
         take_gpu()
         result, output = {"ms": milliseconds_per_step(step, lambda: None)}, step()
-    version = f"{torch.__version__} (cuDNN {torch.backends.cudnn.version()})"
-    return result | {"version": version}, output.float().cpu().numpy()
+    return result, output.float().cpu().numpy()
 
 
 def train_step(forward: Callable[[], Array], solver: Any, autocast: Any) -> Array:

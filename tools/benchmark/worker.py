@@ -1,6 +1,6 @@
-"""One peer on one case, in a process of its own: python -m tools.benchmark.worker PEER CASE_JSON FOLDER
+"""One peer on one case, in a process of its own: python -m tools.benchmark.worker PEER CASE_JSON FOLDER [--overlap]
 
-FOLDER holds Marvin's output for the first item, and receives PEER.json. Its parent holds the lock on the GPU.
+FOLDER holds Marvin's output for the first items, and receives PEER.json. Its parent holds the lock on the GPU.
 """
 
 import fcntl
@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from .case import Case
-from .net import Array
+from .node import Array
 
 TOLERANCE = {"float16": 5e-2, "float32": 1e-3}
 
@@ -24,10 +24,13 @@ def difference(found: Array, expected: Array) -> float:
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected - expected.mean()))
 
 
-def main(peer: str, case: Case, folder: Path) -> None:
+def main(peer: str, case: Case, folder: Path, overlaps: bool) -> None:
     # Compiling uses the GPU now and then, so it shares the lock. A timing holds it alone, until the process is gone.
     lock = os.open(folder.parent / "gpu.lock", os.O_CREAT | os.O_RDWR)
-    fcntl.flock(lock, fcntl.LOCK_SH)
+    if overlaps:
+        os.nice(10)
+    else:
+        fcntl.flock(lock, fcntl.LOCK_SH)
 
     def take_gpu() -> None:
         fcntl.flock(lock, fcntl.LOCK_UN)
@@ -35,15 +38,17 @@ def main(peer: str, case: Case, folder: Path) -> None:
 
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     result, output = importlib.import_module(f".{peer}_peer", __package__).measure(case, take_gpu)
-    expected = folder / "expected.npy"
+    file = folder / "expected.npy"
     if not np.isfinite(output).all():
         result["error"] = "its output is not finite"
-    elif expected.exists():
-        result["difference"] = difference(output[0], np.load(expected))
+    elif file.exists():
+        expected = np.load(file)
+        result["difference"] = difference(output[: len(expected)], expected)
         if not result["difference"] <= TOLERANCE[case.precision]:
             result["error"] = f"its output differs from Marvin's by {result['difference']:.2g} of the spread"
     (folder / f"{peer}.json").write_text(json.dumps(result))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Case(**json.loads(sys.argv[2])), Path(sys.argv[3]))
+    main(sys.argv[1], Case(**json.loads(sys.argv[2])), Path(sys.argv[3]), "--overlap" in sys.argv)
+    os._exit(0)  # An orderly exit would keep the GPU from the next in line for a second more.
