@@ -11,6 +11,10 @@ from support.classifier import Classifier  # noqa: E402
 from support.commands import Marvin, gpu_count  # noqa: E402
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--random-nets", type=int, default=6, help="how many nets test_random_nets.py draws")
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
 
