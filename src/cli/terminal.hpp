@@ -24,13 +24,18 @@ class Terminal : public Console {
     for (const auto& [number, action] : replaced_) ::sigaction(number, &action, nullptr);
   }
 
-  // From here on, the first Ctrl-C or SIGTERM asks the work to stop, and the second kills it.
+  // From here on, Ctrl-C, SIGTERM, a closed terminal or a closed pipe asks the work to stop. Only a second Ctrl-C
+  // kills it: `timeout` and job schedulers send theirs more than once.
   void catch_signals() {
     signalled_ = 0;
     struct sigaction action{};
-    action.sa_handler = [](int number) { signalled_ = number; };
-    action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
-    for (const int number : {SIGINT, SIGTERM}) ::sigaction(number, &action, &replaced_[number]);
+    action.sa_handler = [](int number) { signalled_ = signalled_ == 0 ? number : signalled_.load(); };
+    for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGPIPE}) {
+      ::sigaction(number, nullptr, &replaced_[number]);
+      if (number == SIGHUP && replaced_[number].sa_handler == SIG_IGN) continue;  // As nohup asks.
+      action.sa_flags = static_cast<int>(SA_RESTART | (number == SIGINT ? SA_RESETHAND : 0));
+      ::sigaction(number, &action, nullptr);
+    }
   }
 
   int signal_number() const { return replaced_.empty() ? 0 : signalled_.load(); }

@@ -1,17 +1,12 @@
 // The plans that won, on disk, one small file each. It is only a cache: any trouble with it means timing again.
 #pragma once
 
-#include <cstdlib>
 #include <optional>
 
+#include "../base/environment.hpp"
 #include "../io/file.hpp"
 
 namespace marvin {
-
-inline std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
 
 class PlanCache {
  public:

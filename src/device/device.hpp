@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <memory>
 
 #include "../base/error.hpp"
@@ -69,6 +70,16 @@ inline int gpu_count() {
 #endif
 }
 
+// What a process could take before the kernel kills it.
+inline Index free_host_bytes() {
+  std::ifstream figures("/proc/meminfo");
+  Index bytes = 0;
+  for (std::string name, rest; figures >> name && std::getline(figures, rest);) {
+    if (name == "MemAvailable:" || name == "SwapFree:") bytes += std::stoll(rest) << 10;
+  }
+  return bytes > 0 ? bytes : INT64_MAX / 2;
+}
+
 // Work goes to the default stream, so it is in order with a host program's plain cudaMemcpy.
 class Device {
  public:
@@ -97,9 +108,10 @@ class Device {
   }
 
   Index free_bytes() const {
-    std::size_t free = SIZE_MAX / 2;
+    if (!is_gpu()) return free_host_bytes();
+    std::size_t free = 0;
     std::size_t total = 0;
-    if (is_gpu()) check(cudaMemGetInfo(&free, &total), "measuring free memory");
+    check(cudaMemGetInfo(&free, &total), "measuring free memory");
     return static_cast<Index>(free);
   }
 

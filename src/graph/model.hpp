@@ -6,6 +6,8 @@
 #include <random>
 #include <set>
 
+#include "../base/environment.hpp"
+#include "../device/ranks.hpp"
 #include "../io/tensor_file.hpp"
 #include "../net/net_file.hpp"
 #include "fault.hpp"
@@ -21,8 +23,10 @@ class Model {
   std::uint64_t seed = 0;
   std::map<std::pair<int, int>, Parameter> parameters;  // By layer, then in the order declared.
   Index weights_version = 0;
-  Index data_budget = 0;  // The bytes of data sets that may stay on the GPU.
-  bool partial = false;   // Layers were left out, so a weight file may well match none of the rest.
+  Index data_budget = 0;         // The bytes of data sets that may stay on the GPU.
+  Index batch_limit = kMaxAxis;  // Lowers every batch_size, to find one that fits.
+  Shard shard;
+  bool partial = false;  // Layers were left out, so a weight file may well match none of the rest.
 
   Model(const std::string& path, Options chosen) : options(std::move(chosen)), file(path, options) {
     // The host uses these even where no step does.
@@ -31,6 +35,8 @@ class Model {
   }
 
   Console& console() const { return *options.console; }
+
+  Ranks& ranks() const { return *ranks_; }
 
   void notice_once(const std::string& line) {
     if (noticed_.insert(line).second) console().notice(line);
@@ -42,8 +48,19 @@ class Model {
     if (no_gpu) notice_once("No NVIDIA GPU found: running on the CPU.");
     const std::vector<int>& ids = options.devices.empty() ? settings.gpus : options.devices;
     device = Device(no_gpu ? Device::kCpu : ids.empty() ? 0 : ids.front());
-    data_budget = device.free_bytes() / 4;
+    ranks().connect(device);
+    data_budget = room() / 4;
     seed = options.seed.value_or(settings.seed >= 0 ? settings.seed : std::random_device()());
+    seed = ranks().gather(device, seed).front();
+  }
+
+  // The memory that it may have: what is free and what it holds, up to the MiB of MARVIN_MEMORY.
+  Index room() const {
+    Index bytes = device.free_bytes();
+    const auto held = [](const Value& value) { return value.memory ? value.bytes() : 0; };
+    for (const auto& [key, value] : shared_) bytes += held(value);
+    for (const auto& [key, parameter] : parameters) bytes += held(parameter.master) + held(parameter.copy);
+    return lesser(bytes, environment_number("MARVIN_MEMORY").value_or(INT32_MAX) << 20);
   }
 
   // Each layer draws from its own stream, and each of its uses from a fork of that.
@@ -130,6 +147,7 @@ class Model {
   }
 
  private:
+  std::shared_ptr<Ranks> ranks_ = options.ranks ? options.ranks : std::make_shared<Ranks>();
   std::map<std::string, Value> shared_;
   std::array<Index, 2> batches_{};
   std::map<std::string, int> fault_ids_;

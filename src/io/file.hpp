@@ -6,9 +6,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cerrno>
 #include <filesystem>
+#include <random>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -73,6 +73,12 @@ inline std::string real_path(const std::string& path) {
   return error ? path : real;
 }
 
+// A process id would not do: containers and machines that share a folder have the same ones.
+inline std::string unique_name() {
+  std::random_device entropy;
+  return text(std::hex, entropy(), '-', entropy());
+}
+
 // Written beside its target, which it replaces only on commit(). Dropped without that, it leaves nothing behind.
 class OutputFile {
  public:
@@ -100,10 +106,22 @@ class OutputFile {
     ::fsync(folder.number());  // Makes the new name last. Not every file system can.
   }
 
+  // Those that killed processes left, of the targets whose names start so.
+  static void remove_drafts(const std::string& folder, const std::string& start) {
+    std::error_code error;
+    for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+      const std::string name = entry.path().filename();
+      if (name.starts_with('.' + start) && name.ends_with(kDraftEnding)) std::filesystem::remove(entry, error);
+    }
+  }
+
  private:
+  static constexpr std::string_view kDraftEnding = ".marvin-partial";
+
   static std::string draft_name(const std::string& target) {
-    static std::atomic<int> drafts{0};
-    return text(folder_of(target), "/.marvin-", ::getpid(), '-', drafts++, ".partial");
+    constexpr std::size_t kKept = 200;  // A name has at most 255 bytes.
+    const std::string name = std::filesystem::path(target).filename();
+    return text(folder_of(target), "/.", name.substr(0, kKept), '.', unique_name(), kDraftEnding);
   }
 
   int create_draft() const {
@@ -114,7 +132,7 @@ class OutputFile {
     if (error) fail("cannot make the folder of ", quote(path_), ": ", error.message());
     // A private file stays private when it is replaced.
     const mode_t mode = exists(status) ? static_cast<mode_t>(status.permissions()) & 0777 : 0666;
-    const int number = ::open(draft_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, mode);
+    const int number = ::open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     check(number >= 0);
     return number;
   }

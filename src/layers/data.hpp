@@ -48,6 +48,7 @@ struct DataLayer : Layer {
     open_columns(graph.model);
     const Index items = leading().items.shape.items();
     order = {items, batch_size, graph.model.random(*entry, "order"), graph.trains(), shuffles, wraps, settings.mirrors};
+    if (graph.trains()) order.shard = graph.model.shard;
     source = &graph.sources.emplace_back(Source{entry, items, batch_size});
     if (!graph.trains()) source->real_items = graph.add_value(Format::array<Index>(1));
     if (graph.trains() && !shuffles && !wraps && items > batch_size && items % batch_size != 0) {
@@ -85,6 +86,7 @@ struct DataLayer : Layer {
 
   void open_columns(Model& model) {
     if (const Shape* given = given_shape(model.options)) batch_size = given->items();
+    batch_size = lesser(batch_size, model.batch_limit);
     columns.resize(out.size());
     for (std::size_t i = 0; i < out.size(); ++i) {
       if (!out[i]) continue;
@@ -142,7 +144,7 @@ struct DataLayer : Layer {
       if (targets[i] && items.data)
         std::memcpy(std::exchange(targets[i], nullptr), items.data + item * items.item_bytes(), items.item_bytes());
     }
-    read(item, order.random.fork(order.trains ? batch * batch_size + slot : item), targets);
+    read(item, order.random.fork(order.trains ? order.served(batch, slot) : item), targets);
   }
 
   static MARVIN_HOST_DEVICE void choose(Index slot, const DataOrder& order, bool streaming, const Index* batch,

@@ -3,6 +3,7 @@
 
 #include "../base/random.hpp"
 #include "../convolution/window.hpp"
+#include "../device/ranks.hpp"
 
 namespace marvin {
 
@@ -24,11 +25,17 @@ struct DataOrder {
   bool mirrors = false;
   int slack[kAxes] = {};   // By how much an item is larger than its crop.
   int border[kAxes] = {};  // Zeros around it, which a random crop may reach into.
+  Shard shard{};
 
   MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const {
     return batch % divide_up(items, batch_size) * batch_size;
   }
   MARVIN_HOST_DEVICE Index real_items(Index batch) const { return lesser(batch_size, items - first_in_testing(batch)); }
+
+  // In training, the items that all ranks have been served before this one.
+  MARVIN_HOST_DEVICE Index served(Index batch, Index slot) const {
+    return shard.place_in_data(batch) * batch_size + slot;
+  }
 
   MARVIN_HOST_DEVICE Index item(Index batch, Index slot) const {
     if (!trains) {
@@ -36,12 +43,12 @@ struct DataOrder {
       return position < items || wraps ? position % items : Pick::kZeros;
     }
     const Index per_pass = wraps || items < batch_size ? items : items / batch_size * batch_size;
-    const Index served = batch * batch_size + slot;
-    return shuffles ? random.fork(served / per_pass).shuffled(served % per_pass, items) : served % per_pass;
+    const Index place = served(batch, slot);
+    return shuffles ? random.fork(place / per_pass).shuffled(place % per_pass, items) : place % per_pass;
   }
 
   MARVIN_HOST_DEVICE Pick pick(Index batch, Index slot) const {
-    const Random draws = random.fork(-1 - batch).fork(slot);
+    const Random draws = random.fork(-1 - shard.number(batch)).fork(slot);
     Pick pick{item(batch, slot), {}, trains && mirrors && draws.below(2, kAxes) == 1};
     for (int axis = 0; axis < kAxes; ++axis) {
       const int choices = slack[axis] + 2 * border[axis] + 1;

@@ -22,9 +22,10 @@ struct Dropout : Layer {
     Random random;
     unsigned threshold;
     ComputeT scale;
+    Shard shard;
 
     MARVIN_HOST_DEVICE Pack apply(Pack values, Index batch, Index pack) const {
-      const Random stream = random.fork(batch);
+      const Random stream = random.fork(shard.number(batch));
       const std::uint64_t bits[] = {stream.bits(2 * pack), stream.bits(2 * pack + 1)};
       MARVIN_EACH_LANE(lane) {
         const auto draw = static_cast<std::uint16_t>(bits[lane / 4] >> kBits * (lane % 4));
@@ -37,7 +38,7 @@ struct Dropout : Layer {
   Mask mask(Graph& graph) const {
     const double used = graph.trains() ? rate : 0;
     return {graph.model.random(*entry, text(share)), static_cast<unsigned>(std::lround(used * (1 << Mask::kBits))),
-            static_cast<ComputeT>(1 / (1 - used))};
+            static_cast<ComputeT>(1 / (1 - used)), graph.model.shard};
   }
 
   static MARVIN_HOST_DEVICE void drop(Cell cell, Mask mask, const Index* batch, PackIn from, PackOut to) {

@@ -19,6 +19,8 @@ struct Console {
   virtual bool stop_requested() { return false; }
 };
 
+class Ranks;
+
 struct Options {
   std::vector<int> devices{};  // GPU numbers, or Device::kCpu. Empty: as the net file says.
   std::optional<std::uint64_t> seed{};
@@ -30,6 +32,7 @@ struct Options {
   std::map<std::string, Shape> shapes{};        // Data responses, and the shapes of random data that feeds them.
   Names labels{};                               // Those of them that get zeros instead.
   std::shared_ptr<Console> console = std::make_shared<Console>();
+  std::shared_ptr<Ranks> ranks{};  // The processes that train together. Null: this one alone.
 };
 
 }  // namespace marvin

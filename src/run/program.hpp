@@ -5,6 +5,7 @@
 
 #include "../graph/build.hpp"
 #include "../plan/arena.hpp"
+#include "../plan/footprint.hpp"
 #include "../plan/hazards.hpp"
 #include "../rewrites/rewrites.hpp"
 #include "../steps/update.hpp"
@@ -14,22 +15,12 @@ namespace marvin {
 class Program {
  public:
   // With `training`, an iteration is train_iter batches and an update. Otherwise it is one batch.
+  // It may set the model's data_budget to 0, and programs that were planned before but not loaded are then void.
   Program(Model& model, const Goal& goal, const TrainSettings* training = nullptr)
-      : model_(model), graph_(GraphBuilder(model, goal).build()), batches_(training ? training->train_iter : 1) {
-    rewrite(*graph_);
-    Steps steps(*graph_);
-    steps.train_iter = batches_;
-    add_forward(steps, true);
-    preparation_ = std::exchange(steps.list, {});
-    add_forward(steps, false);
-    if (training) add_backward(steps);
-    steps.begin(nullptr, "clock");
-    steps.each<tick>({1}, graph_->clock());
-    std::optional<Update> update;
-    if (training) update.emplace(steps, *training);
-    batch_steps_ = steps.list.size();
-    if (update) update->add_steps();
-    steps_ = std::move(steps.list);
+      : model_(model), goal_(goal), training_(training), batches_(training ? training->train_iter : 1) {
+    plan();
+    if (model.data_budget == 0 || !model.device.is_gpu()) return;
+    if (footprint({this}).bytes() + workspace_allowance(model) > model.room() && give_up_resident_data()) plan();
   }
 
   Program(const Program&) = delete;
@@ -64,11 +55,10 @@ class Program {
   static Index load(const std::vector<Program*>& programs) {
     Model& model = programs.front()->model_;
     model.device.select();
-    Index bytes = 0;
-    for (Program* program : programs) {
-      choose_plans(*program->graph_, program->steps_);
-      bytes = greater(bytes, program->arena_bytes());
-    }
+    check_fit(programs, workspace_allowance(model));  // Timing plans takes long, and memory too.
+    for (Program* program : programs) choose_plans(*program->graph_, program->steps_);
+    check_fit(programs, 0);
+    const Index bytes = footprint(programs).arena;
     model.allocate();
     const Memory arena = model.device.allocate(bytes);
     for (Program* program : programs) program->place(arena);
@@ -101,6 +91,68 @@ class Program {
   }
 
  private:
+  void plan() {
+    graph_ = GraphBuilder(model_, goal_).build();
+    rewrite(*graph_);
+    Steps steps(*graph_);
+    steps.train_iter = batches_;
+    add_forward(steps, true);
+    preparation_ = std::exchange(steps.list, {});
+    add_forward(steps, false);
+    if (training_) add_backward(steps);
+    steps.begin(nullptr, "clock");
+    steps.each<tick>({1}, graph_->clock());
+    std::optional<Update> update;
+    if (training_) update.emplace(steps, *training_);
+    batch_steps_ = steps.list.size();
+    if (update) update->add_steps();
+    steps_ = std::move(steps.list);
+    // NCCL's launches are not ours to let the next kernel overlap.
+    for (std::size_t i = batch_steps_; i < steps_.size(); ++i) steps_[i].awaits_inputs &= model_.ranks().count == 1;
+  }
+
+  // From here on, data sets stream, which leaves their room to the net. False if that frees nothing.
+  bool give_up_resident_data() {
+    bool frees = false;
+    for (auto& [key, value] : model_.shared_values()) {
+      if (key.starts_with("data/") && !value.start) frees |= std::exchange(value.lasting, false);
+    }
+    if (frees) model_.data_budget = 0;
+    return frees;
+  }
+
+  static Footprint footprint(const std::vector<Program*>& programs) {
+    Model& model = programs.front()->model_;
+    Footprint total;
+    for (const Program* program : programs) {
+      total.arena = greater(total.arena, program->arena_bytes());
+      for (const Value& value : program->graph_->values) total.add(model.device, value);
+    }
+    for (const Value* value : model.lasting_values()) total.add(model.device, *value);
+    // Weights pass through the device on their way to a file. A run must not find that out at its first snapshot.
+    Index staged = 0;
+    for (const auto& [key, parameter] : model.parameters) staged = greater(staged, parameter.master.bytes());
+    total.lasting += staged;
+    return total;
+  }
+
+  static void check_fit(const std::vector<Program*>& programs, Index allowance) {
+    Model& model = programs.front()->model_;
+    Index batch = 1;
+    for (const Program* program : programs) {
+      for (const Source& source : program->graph_->sources) batch = greater(batch, source.batch_size);
+    }
+    require_room(model, footprint(programs), allowance, batch, [&](Model& trial) {
+      for (const Program* program : programs) GraphBuilder(trial, program->goal_).build();
+      for (auto& [key, parameter] : trial.parameters) parameter.loaded = model.parameters.at(key).loaded;
+      std::deque<Program> smaller;
+      std::vector<Program*> all(programs.size());
+      for (std::size_t i = 0; i < all.size(); ++i)
+        all[i] = &smaller.emplace_back(trial, programs[i]->goal_, programs[i]->training_);
+      return footprint(all);
+    });
+  }
+
   void add_forward(Steps& steps, bool constants) const {
     for (const auto& layer : graph_->layers) {
       if (constants != (!layer->out.empty() && layer->out[0] && layer->out[0]->constant)) continue;
@@ -131,8 +183,8 @@ class Program {
     for (const Step& step : preparation_) step.set_pointers();
     for (const Step& step : steps_) {
       step.set_pointers();
-      // The libraries load their kernels on first use, which is not safe while a graph is being recorded.
-      if (step.convolution && model_.device.is_gpu()) step.launch({&model_.device});
+      // The libraries load kernels and open connections on first use, which is not safe while a graph is recorded.
+      if ((step.convolution || step.is_collective) && model_.device.is_gpu()) step.launch({&model_.device});
     }
   }
 
@@ -179,6 +231,8 @@ class Program {
   }
 
   Model& model_;
+  Goal goal_;
+  const TrainSettings* training_;
   std::unique_ptr<Graph> graph_;
   Index batches_;
   std::vector<Step> preparation_;  // Run again only when the weights have changed.

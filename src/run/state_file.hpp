@@ -1,6 +1,7 @@
 // The file beside a snapshot's weights that holds the rest of a run. docs/formats.md gives its records.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "../io/tensor_file.hpp"
@@ -26,25 +27,34 @@ class StateFile {
                       std::vector(letters.begin(), letters.end()));
   }
 
-  // Both files are on the disk before either replaces an earlier one.
+  // Two files cannot be replaced at once. So the new state waits under another name until its weights are in place,
+  // and whenever the process dies, recover() finds a pair that belongs together.
   static void write(const std::string& weight_file, const std::vector<Record>& weights, std::vector<Record> state) {
     state.insert(state.begin(), number_record("version", kFormatVersion));
     state.push_back(number_record("weights_checksum", checksum(weights)));
     state.push_back(number_record("checksum", checksum(state)));
     TensorWriter weight_writer(weight_file);
-    TensorWriter state_writer(beside(weight_file));
+    TensorWriter state_writer(waiting(weight_file));
     for (const Record& record : weights) weight_writer.add(record);
     for (const Record& record : state) state_writer.add(record);
     weight_writer.finish();
     state_writer.commit();
     weight_writer.commit();
+    put_in_place(weight_file);
+  }
+
+  static void recover(const std::string& weight_file) {
+    if (!file_exists(waiting(weight_file))) return;
+    try {
+      StateFile(weight_file, waiting(weight_file)).check_whole();
+      put_in_place(weight_file);
+    } catch (const Error&) {
+      return;  // Its weights never came, so the earlier pair stands.
+    }
   }
 
   // Reads the records' headers only.
-  explicit StateFile(std::string weight_file) : weight_file_(std::move(weight_file)), records_(read_records(path())) {
-    if (const Index version = number("version"); version != kFormatVersion)
-      fail(quote(path()), " is of version ", version, ", and this build reads version ", kFormatVersion);
-  }
+  explicit StateFile(const std::string& weight_file) : StateFile(weight_file, beside(weight_file)) {}
 
   void check_whole() const {
     if (number("checksum") != checksum(std::span(records_).first(records_.size() - 1)))
@@ -54,7 +64,7 @@ class StateFile {
   }
 
   const std::string& weight_file() const { return weight_file_; }
-  std::string path() const { return beside(weight_file_); }
+  const std::string& path() const { return path_; }
   const std::vector<Record>& records() const { return records_; }
 
   Index number(std::string_view name) const {
@@ -62,13 +72,15 @@ class StateFile {
   }
 
   std::string_view letters(std::string_view name) const {
-    for (const Record& record : records_) {
-      if (record.name == name) return content(record);
-    }
+    if (const Record* record = find(name)) return content(*record);
     fail(quote(path()), " is cut short or corrupt: it has no ", quote(name));
   }
 
- private:
+  const Record* find(std::string_view name) const {
+    const auto record = std::ranges::find(records_, name, &Record::name);
+    return record == records_.end() ? nullptr : &*record;
+  }
+
   static std::string_view content(const Record& record) {
     return {record.data, static_cast<std::size_t>(record.bytes())};
   }
@@ -84,7 +96,22 @@ class StateFile {
     return static_cast<Index>(hash);
   }
 
+ private:
+  StateFile(std::string weight_file, std::string path)
+      : weight_file_(std::move(weight_file)), path_(std::move(path)), records_(read_records(path_)) {
+    if (const Index version = number("version"); version != kFormatVersion)
+      fail(quote(path_), " is of version ", version, ", and this build reads version ", kFormatVersion);
+  }
+
+  static std::string waiting(const std::string& weight_file) { return real_path(beside(weight_file)) + ".next"; }
+
+  static void put_in_place(const std::string& weight_file) {
+    if (::rename(waiting(weight_file).c_str(), real_path(beside(weight_file)).c_str()) != 0)
+      fail("cannot write ", quote(beside(weight_file)), ": ", system_message());
+  }
+
   std::string weight_file_;
+  std::string path_;
   std::vector<Record> records_;
 };
 

@@ -20,20 +20,30 @@ class TrainingLog {
 
   // The file is replaced only when there is a first row for it.
   void add(Index iteration, const char* phase, const std::vector<Reading>& readings, double rate) {
-    if (!file_.is_open()) {
-      OutputFile fresh(path_);
-      fresh.write(start_);
-      fresh.commit();
-      file_.open(path_, std::ios::app);
-    }
+    std::string rows;
     for (const Reading& reading : readings) {
-      file_ << text(iteration, ',', phase, ',', cell(reading.meter->layer->name), ',', exact_text(reading.loss()), ',',
-                    reading.meter->has_accuracy ? exact_text(reading.accuracy()) : "", ',', exact_text(rate), '\n');
+      rows += text(iteration, ',', phase, ',', cell(reading.meter->layer->name), ',', exact_text(reading.loss()), ',',
+                   reading.meter->has_accuracy ? exact_text(reading.accuracy()) : "", ',', exact_text(rate), '\n');
     }
-    if (!file_.flush()) fail("cannot write ", quote(path_), ": ", system_message());
+    if (file_.is_open()) return append(rows);
+    OutputFile fresh(path_);
+    fresh.write(start_ + rows);
+    fresh.commit();
+    bytes_ = start_.size() + rows.size();
+    file_.open(path_, std::ios::app);
   }
 
  private:
+  // A full disk must not leave half a number at the end.
+  void append(const std::string& rows) {
+    if (file_ << rows << std::flush) return void(bytes_ += rows.size());
+    const std::string cause = system_message();
+    file_.close();
+    std::error_code ignored;
+    std::filesystem::resize_file(path_, bytes_, ignored);
+    fail("cannot write ", quote(path_), ": ", cause);
+  }
+
   // A spreadsheet must not take a name for a formula.
   static std::string cell(const std::string& name) {
     std::string content = name.find_first_of("=+-@") == 0 ? "'" : "";
@@ -44,6 +54,7 @@ class TrainingLog {
   std::string path_;
   std::string start_ = "iteration,phase,layer,loss,accuracy,learning_rate\n";
   std::ofstream file_;
+  std::size_t bytes_ = 0;
 };
 
 }  // namespace marvin

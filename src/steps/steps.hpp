@@ -14,6 +14,7 @@ struct Step : Accesses {
   bool awaits_inputs = false;  // It is one kernel of ours.
   std::shared_ptr<PendingConvolution> convolution{};
   double flops = 0;
+  bool is_collective = false;  // All ranks take part in it.
 
   std::string name() const { return layer ? printable(layer->entry->name) + " " + role : role; }
 };

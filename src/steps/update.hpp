@@ -1,7 +1,7 @@
 // The steps that end an iteration: look at all gradients, decide, and update every parameter.
 #pragma once
 
-#include "steps.hpp"
+#include "update_exchange.hpp"
 #include "update_rule.hpp"
 
 namespace marvin {
@@ -13,7 +13,7 @@ struct Progress {
   Index good_in_a_row = 0;
   Index skipped_in_a_row = 0;
   Index skipped = 0;
-  Index dry = 0;  // Nonzero while the starting loss scale is sought: nothing is updated.
+  Index dry = 0;  // Nonzero in a dry pass: nothing is updated.
 };
 
 inline Value* progress_of(Model& model) { return model.shared("state/progress", Format::array<Progress>(1)); }
@@ -51,6 +51,7 @@ class Update {
     ComputeT rate;
     ComputeT correction;
     ComputeT gradient_factor;
+    bool losses_are_finite;
     bool applies;
   };
 
@@ -60,7 +61,9 @@ class Update {
 
   static MARVIN_HOST_DEVICE void plan(Index /*i*/, const Schedule& schedule, const Optimizer& optimizer,
                                       const Index* milestones, Index milestone_count, const Progress* progress,
-                                      Verdict* verdict) {
+                                      const Tally* const* tallies, Index tally_count, Verdict* verdict) {
+    verdict->losses_are_finite = true;
+    for (Index i = 0; i < tally_count; ++i) verdict->losses_are_finite &= is_finite(tallies[i]->loss);
     const auto t = static_cast<double>(progress->updates + 1);
     verdict->rate = static_cast<ComputeT>(schedule.rate(progress->iteration, milestones, milestone_count));
     verdict->correction = static_cast<ComputeT>(optimizer.is_adam() ? std::sqrt(1 - std::pow(optimizer.momentum2, t)) /
@@ -84,13 +87,14 @@ class Update {
     constexpr Index kGoodStepsBeforeGrowth = 2000;
     constexpr ComputeT kLargestScale = 0x1p30;
     const ComputeT norm = std::sqrt(sum.total[0]) / *scale;
-    const bool finite = is_finite(norm);
+    const bool finite = verdict->losses_are_finite && is_finite(norm);
     verdict->applies = finite && !progress->dry;
     verdict->gradient_factor = (clip > 0 && norm > clip ? clip / norm : 1) / *scale;
     ++progress->iteration;
     progress->updates += verdict->applies;
     progress->skipped += !finite;
     progress->skipped_in_a_row = finite ? 0 : progress->skipped_in_a_row + 1;
+    if (!verdict->losses_are_finite) return;  // The scale is not at fault, and bad items must not wear it down.
     progress->good_in_a_row = finite ? (progress->good_in_a_row + 1) % kGoodStepsBeforeGrowth : 0;
     if (kScalesLoss && progress->good_in_a_row == 0)
       *scale = finite ? lesser(*scale * 2, +kLargestScale) : greater(*scale / 2, 1 / kLargestScale);
@@ -117,24 +121,28 @@ class Update {
     if (chunk.copy) store_pack(chunk.copy, pack, w);
   }
 
-  // Adds the steps that end each batch: a parameter with several uses or batches gets their sum, in ComputeT.
+  // Adds the steps that end each batch: a parameter with several uses, batches or ranks gets their sum, in ComputeT.
   Update(Steps& steps, const TrainSettings& settings) : steps_(steps), settings_(settings), model_(steps.graph.model) {
     std::map<const Parameter*, std::vector<Value*>> gradients;
     for (const Value& use : steps.graph.values) {
       if (use.parameter && use.gradient) gradients[use.parameter].push_back(use.gradient);
     }
+    const Index ranks = model_.ranks().count;
+    if (ranks > 1) exchange_.emplace(steps);
     steps.begin(nullptr, "gradient sum");
     for (auto& [key, parameter] : model_.parameters) {
       const std::vector<Value*>& parts = gradients[&parameter];
       parameter.trained &= !parameter.statistic || !parts.empty();
       if (!parameter.trained) continue;
-      const bool sums = parts.size() != 1 || settings.train_iter > 1;
-      Value* total = sums ? steps.graph.lasting(parameter.master) : parts.front();
+      const bool sums = parts.size() != 1 || settings.train_iter * ranks > 1;
+      Value* total = exchange_ ? exchange_->gradient(parameter.master)
+                     : sums    ? steps.graph.lasting(parameter.master)
+                               : parts.front();
       for (std::size_t i = 0; sums && i < parts.size(); ++i) steps.each<add>({total->stored_count()}, parts[i], total);
       const bool has_second = settings.optimizer.has_second_state() && !parameter.statistic;
       targets_.push_back({&parameter, total, solver_state(model_, parameter, 1),
                           has_second ? solver_state(model_, parameter, 2) : nullptr, sums,
-                          std::ssize(parts) * settings.train_iter});
+                          std::ssize(parts) * settings.train_iter * ranks});
     }
     if (targets_.empty())
       fail(printable(model_.file.path()),
@@ -146,9 +154,11 @@ class Update {
     Graph& graph = steps_.graph;
     Value* verdict = graph.lasting(Format::array<Verdict>(1));
     Value* planned = settings_.milestones.empty() ? nullptr : graph.table(settings_.milestones);
+    if (exchange_) exchange_->add_steps();
     steps_.begin(nullptr, "learning rate");
+    for (const Meter& meter : graph.meters) steps_.also_reads(meter.tally);
     steps_.each<plan>({1}, settings_.schedule, settings_.optimizer, planned, std::ssize(settings_.milestones),
-                      progress_of(model_), verdict);
+                      progress_of(model_), table_of_tallies(), std::ssize(graph.meters), verdict);
 
     steps_.begin(nullptr, "gradient check");
     Value* all = table_of(targets_);
@@ -215,10 +225,19 @@ class Update {
     });
   }
 
+  Value* table_of_tallies() const {
+    return steps_.graph.table<const Tally*>(std::ssize(steps_.graph.meters), [meters = steps_.graph.meters] {
+      std::vector<const Tally*> tallies(meters.size());
+      for (std::size_t i = 0; i < meters.size(); ++i) tallies[i] = meters[i].tally->data<Tally>();
+      return tallies;
+    });
+  }
+
   Steps& steps_;
   const TrainSettings& settings_;
   Model& model_;
   std::vector<Target> targets_;
+  std::optional<Exchange> exchange_;
 };
 
 }  // namespace marvin
