@@ -7,7 +7,7 @@ import random
 from dataclasses import replace
 
 import numpy as np
-from support.compare import TOLERANCE, assert_close
+from support.compare import TOLERANCE
 from support.marks import in_main_builds, in_precisions
 from support.probe import Probe, is_parameter
 from support.random_net import RandomNet
@@ -84,9 +84,14 @@ def test_gradients_match_finite_differences(marvin, seed):
     frozen = tuple(f"{layer['name']}." for layer in probe.case.layers if not layer.get("train_me", True))
     free = {name: values for name, values in probe.weights.items() if not name.startswith(frozen)}
     _, gradients = probe.train_once(marvin)
-    predicted, measured = [], []
-    for direction in range(3):
-        up, down = (probe.weights | weights for weights in nudged(free, 1e-8, direction))
-        predicted.append(sum(np.vdot(gradient, up[name] - down[name]) for name, gradient in gradients.items()))
-        measured.append(probe.train_once(marvin, weights=up)[0] - probe.train_once(marvin, weights=down)[0])
-    assert_close(predicted, measured, 1e-5, "the change of the loss")
+
+    def error_at(step):
+        predicted, measured = np.zeros((2, 3))
+        for i in range(3):
+            up, down = (probe.weights | weights for weights in nudged(free, step, i))
+            predicted[i] = sum(np.vdot(gradient, up[name] - down[name]) for name, gradient in gradients.items())
+            measured[i] = probe.train_once(marvin, weights=up)[0] - probe.train_once(marvin, weights=down)[0]
+        return np.linalg.norm(predicted - measured) / np.linalg.norm(measured)
+
+    # A long step may cross a kink and a short one drown in rounding. A wrong gradient fails at every length.
+    assert any(error_at(step) <= 1e-5 for step in (1e-8, 1e-6, 1e-9))
