@@ -29,3 +29,5 @@
 
 // Running them.
 #include "cli/command_line.hpp"
+#include "embed/helpers.hpp"
+#include "embed/net.hpp"

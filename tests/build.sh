@@ -1,16 +1,16 @@
 #!/usr/bin/env bash
-# Usage: tests/build.sh [marvin|half|float|double|bfloat16]...
-# Builds what the tests load, where stale: the program, and tests/harness.cu as a library per precision.
-# MARVIN_BUILD is the output folder. MARVIN_TEST_CUDA=1 or 0 forces the libraries' GPU code on or off.
+# Usage: tests/build.sh [marvin|embedding|half|float|double|bfloat16]...
+# Builds what the tests load, where stale: the program, tests/embedding/, and tests/harness.cu as a library per precision.
+# MARVIN_BUILD is the output folder. MARVIN_TEST_CUDA=1 or 0 forces the GPU code of the last two on or off.
 set -euo pipefail
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
 build=${MARVIN_BUILD:-build}
 
 targets=("$@")
-(($#)) || targets=(marvin half float double bfloat16)
+(($#)) || targets=(marvin embedding half float double bfloat16)
 for target in "${targets[@]}"; do
-  [[ $target =~ ^(marvin|half|float|double|bfloat16)$ ]] || {
-    echo "build.sh: unknown target '$target'; choose marvin, half, float, double or bfloat16" >&2
+  [[ $target =~ ^(marvin|embedding|half|float|double|bfloat16)$ ]] || {
+    echo "build.sh: unknown target '$target'; choose marvin, embedding, half, float, double or bfloat16" >&2
     exit 2
   }
 done
@@ -22,15 +22,23 @@ if ((${#targets[@]} > 1)); then
 fi
 
 strict=(-Werror all-warnings "-Xcompiler=-Wall,-Wextra,-Werror")
+gpu=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sed -n '1{/^[0-9.]*$/p}') || gpu=''
 if [[ $target == marvin ]]; then
   output=$build/marvin inputs=(marvin.cu marvin.hpp) flags=("${strict[@]}")
+elif [[ $target == embedding ]]; then
+  output=$build/test/embedding inputs=(marvin.hpp tests/embedding/* examples/*.cu)
+  flags=(--source tests/embedding/host.cu)
+  if [[ ${MARVIN_TEST_CUDA:-${gpu:+1}} == 1 ]]; then
+    flags+=(--arch "${gpu:-90}" "${strict[@]}" tests/embedding/examples.cu)
+  else
+    flags+=(--cpu-only -O0 -Wall -Wextra -Werror -x c++ tests/embedding/examples.cu)
+  fi
 else
   output=$build/test/libmarvin_$target.so
   mapfile -t inputs < <(find tests/harness.cu src -type f | LC_ALL=C sort)
   # All four libraries share one process. Each must keep its own statics, which GNU unique symbols would merge.
   private=(-fPIC -fvisibility=hidden -fvisibility-inlines-hidden -fno-gnu-unique)
   flags=(--source tests/harness.cu --precision "$target" -shared -Xlinker -Bsymbolic -Xlinker --exclude-libs=ALL)
-  gpu=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sed -n '1{/^[0-9.]*$/p}') || gpu=''
   if [[ ${MARVIN_TEST_CUDA:-${gpu:+1}} == 1 ]]; then
     flags+=(--arch "${gpu:-90}" "${strict[@]}" "${private[@]/#/-Xcompiler=}")
   else

@@ -11,9 +11,11 @@ struct Goal {
   Phase phase = Testing;
   Phase data_phase = phase;
   Names kept{};
+  Names served{};  // Outputs of data layers that a host program uses, whether or not a layer does.
   bool losses = true;
-  bool every_layer = false;  // Declares all parameters and responses, needed or not.
-  bool for_files = false;    // Kept responses stay exact, and must be finite. Otherwise they are StorageT.
+  bool every_layer = false;              // Declares all parameters and responses, needed or not.
+  bool for_files = false;                // Kept responses stay exact, and must be finite. Otherwise they are StorageT.
+  std::function<void(Graph&)> finish{};  // Has the last word on the graph.
 };
 
 class GraphBuilder {
@@ -31,6 +33,7 @@ class GraphBuilder {
     std::set<std::string> read;
     Names found;
     for (auto use = uses_.rbegin(); use != uses_.rend(); ++use) {
+      if (use->out.empty() && !goal_.losses) continue;
       for (const std::string& name : use->out) {
         if (read.insert(name).second && !use->entry->is_data()) found.push_back(name);
       }
@@ -58,6 +61,7 @@ class GraphBuilder {
       model_.partial |= !use.needed && !use.out.empty() && !use.entry->is_data();
     }
     for (const std::string& name : goal_.kept) keep(*graph, name);
+    if (goal_.finish) goal_.finish(*graph);
     return graph;
   }
 
@@ -118,6 +122,10 @@ class GraphBuilder {
     }
   }
 
+  bool is_served(const Use& use, const std::string& name) const {
+    return use.entry->is_data() && contains(goal_.served, name);
+  }
+
   void mark_needed() {
     for (const Use& use : uses_) {
       if (!use.entry->is_data()) continue;
@@ -127,7 +135,7 @@ class GraphBuilder {
     std::set<std::string> wanted(goal_.kept.begin(), goal_.kept.end());
     for (auto use = uses_.rbegin(); use != uses_.rend(); ++use) {
       for (const std::string& name : use->out) {
-        if (wanted.erase(name) == 0) use->unread.push_back(name);
+        if (wanted.erase(name) == 0 && !is_served(*use, name)) use->unread.push_back(name);
       }
       use->needed = use->out.empty()
                         ? goal_.losses && !skipped_.contains(use->entry)
@@ -150,6 +158,7 @@ class GraphBuilder {
     }
     for (Value* output : graph.insert(graph.layers.end(), std::move(layer), outputs)->out) {
       if (output) graph.responses[output->name] = output;
+      if (output && is_served(use, output->name)) graph.served[output->name] = output;
     }
   }
 

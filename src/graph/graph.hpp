@@ -57,6 +57,7 @@ class Graph {
   std::deque<Value> values;
   std::map<std::string, Value*> responses;  // Each name's last value.
   std::map<std::string, Value*> kept;       // Dense copies that outlast a batch.
+  std::map<std::string, Value*> served;     // The data outputs that the goal names.
   std::deque<Source> sources;
   std::vector<Meter> meters;
   std::vector<std::unique_ptr<Feed>> feeds;

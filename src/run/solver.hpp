@@ -38,12 +38,18 @@ class Solver {
       const Phase data = std::any_of(layers.begin(), layers.end(), serves) ? Testing : Training;
       GraphBuilder(model_, {.phase = Testing, .data_phase = data, .losses = tests_, .every_layer = true}).build();
     }
+    allocated_ = true;
     return model_.allocate_parameters();
   }
 
-  void randInit() { fill_weights(model_); }
+  // loadWeights and train call it if nothing has yet.
+  void randInit() {
+    if (!allocated_) fail("call Malloc before randInit, loadWeights or train");
+    fill_weights(model_);
+  }
 
   void loadWeights(const std::string& file, bool /*diff*/ = false) {
+    if (model_.weights_version == 0) randInit();
     load_weights(model_, file);
     final_state_.clear();
   }
@@ -80,6 +86,7 @@ class Solver {
 
   // Runs from iteration `first` to max_iter, writing snapshots and the log. False if the console stopped it early.
   bool train(Index first = 0) {
+    if (model_.weights_version == 0) randInit();
     if (writes()) try_outputs();
     begin(first);
     if (writes()) snapshots().supersede_earlier_runs(), log_.emplace(path + "_log.csv", first);
@@ -239,6 +246,7 @@ class Solver {
 
   Model model_;
   TrainSettings settings_;
+  bool allocated_ = false;
   bool tests_ = false;
   std::unique_ptr<Program> training_;
   std::unique_ptr<Program> testing_;
