@@ -10,6 +10,7 @@ Usage: compile.sh [switches] [arguments for nvcc]
   --precision P    half (default), float, double or bfloat16
   --arch A[,A..]   GPU architectures: 86, 8.6 or sm_86; compute_86 for PTX (default: this machine's GPUs)
   --cudnn DIR      use the cuDNN in DIR (default: $CUDNN_HOME, else the newest found)
+  --fetch-toolkit  first install NVIDIA's pip wheels of CUDA 13.0 and cuDNN into cuda-wheels/; =13.5 names another CUDA
   --opencv         link OpenCV and define MARVIN_OPENCV
   --force-inlines  define _FORCE_INLINES
   --source FILE    compile FILE instead of marvin.cu
@@ -39,7 +40,7 @@ folder_of() {
 checkout=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 [[ $checkout != "$(pwd -P)" ]] || checkout=.
 source=$checkout/marvin.cu output='' precision=half archs='' cudnn_home=${CUDNN_HOME:-}
-opencv=false cpu_only=false dry_run=false extra=()
+fetch='' opencv=false cpu_only=false dry_run=false extra=() host=()
 while (($#)); do
   case $1 in --precision=* | --arch=* | --cudnn=* | --source=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;; esac
   case $1 in --precision | --arch | --cudnn | --source | -o) [[ ${2:-} ]] || die "$1 needs a value" ;; esac
@@ -49,11 +50,15 @@ while (($#)); do
     --cudnn) cudnn_home=$2 && shift ;;
     --source) source=$2 && shift ;;
     -o) output=$2 && shift ;;
+    --fetch-toolkit) fetch=13.0 ;;
+    --fetch-toolkit=*) fetch=${1#*=} ;;
     --opencv) opencv=true ;;
     --force-inlines) extra+=(-D_FORCE_INLINES) ;;
     --cpu-only) cpu_only=true ;;
     --dry-run) dry_run=true ;;
     -h | --help) usage && exit ;;
+    -ccbin | --compiler-bindir) host=("${@:1:2}") && extra+=("$1") ;;
+    -ccbin=* | --compiler-bindir=*) host=("$1") && extra+=("$1") ;;
     *) extra+=("$1") ;;
   esac
   shift
@@ -69,19 +74,47 @@ esac
 : "${output:=$(dirname "$source")/$(basename "${source%.*}")}"
 [[ ! $output -ef $source ]] || die "the output would replace $source; name another with -o"
 
+# ---- NVIDIA's wheels
+wheels=$(readlink -f "$checkout")/cuda-wheels
+fetch_toolkit() {
+  [[ $fetch =~ ^13\.[0-9]+$ ]] || die "--fetch-toolkit takes a version of CUDA 13, such as 13.0, not '$fetch'"
+  local driver packages=("cuda-toolkit[nvcc,cccl,cublas,nvrtc]==$fetch.*" 'nvidia-cudnn-cu13==9.19.*')
+  [[ -f $wheels/packages && $(<"$wheels/packages") == "${packages[*]}" ]] && return
+  driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || driver=''
+  if [[ $driver =~ ^([0-9]+)\. ]] && ((BASH_REMATCH[1] < 580)); then
+    die "the wheels are CUDA 13, which needs driver 580, not ${BASH_REMATCH[1]}; update it, or install CUDA 12.9"
+  fi
+  python3 -m pip --version &>/dev/null || die "--fetch-toolkit needs python3 with pip; install python3-pip"
+  echo "Installing ${packages[*]} into $wheels"
+  rm -rf "$wheels.partial"
+  python3 -m pip install --disable-pip-version-check --target "$wheels.partial" "${packages[@]}" ||
+    die "pip could not install the toolkit; its messages are above"
+  echo "${packages[*]}" >"$wheels.partial/packages"
+  rm -rf "$wheels" && mv "$wheels.partial" "$wheels"
+}
+if [[ $fetch ]]; then
+  fetch_toolkit
+  unset CUDA_HOME
+fi
+
 # ---- CUDA
 mapfile -t sites < <(python3 -c 'import sys; print(*filter(None, sys.path), sep="\n")' 2>/dev/null)
-candidates=("$(command -v nvcc || true)" {"${CONDA_PREFIX:-/usr}",/usr/local/cuda,/opt/cuda}/bin/nvcc)
+sites=("$wheels" "${sites[@]}")
+candidates=("$wheels"/nvidia/cu*/bin/nvcc "$(command -v nvcc || true)")
+candidates+=({"${CONDA_PREFIX:-/usr}",/usr/local/cuda,/opt/cuda}/bin/nvcc)
 for site in "${sites[@]}"; do candidates+=("$site"/nvidia/cu*/bin/nvcc); done
 [[ -z ${CUDA_HOME:-} ]] || candidates=("$CUDA_HOME/bin/nvcc")
 for nvcc in "${candidates[@]}" ''; do [[ ! -x $nvcc ]] || break; done
-[[ $nvcc ]] || die "nvcc not found${CUDA_HOME:+ in $CUDA_HOME/bin}; install the CUDA toolkit or point CUDA_HOME at it"
+[[ $nvcc ]] || die "nvcc not found${CUDA_HOME:+ in $CUDA_HOME/bin}; point CUDA_HOME at a CUDA toolkit," \
+  "or add --fetch-toolkit to install one into this checkout without root"
 nvcc=$(readlink -f "$nvcc") # Started through a link, nvcc does not find its toolkit.
 
 # nvcc may be a wrapper script, so ask it where it lives.
-probe=$("$nvcc" --dryrun -E -x cu /dev/null 2>&1) || die "$nvcc does not run (is g++ installed?): ${probe##*$'\n'}"
+probe=$("$nvcc" --dryrun -E -x cu /dev/null "${host[@]}" 2>&1) ||
+  die "$nvcc does not run (is g++ installed?): ${probe##*$'\n'}"
 [[ $probe =~ _HERE_=([^$'\n']+).*__CUDACC_VER_MAJOR__=([0-9]+) ]] || die "$nvcc does not report a CUDA version"
 cuda=$(dirname "${BASH_REMATCH[1]}") major=${BASH_REMATCH[2]}
+((major >= 12)) || die "$nvcc is CUDA $major, but Marvin needs 12.5 or newer; set CUDA_HOME, or add --fetch-toolkit"
 
 # ---- cuBLAS and cuDNN
 prefixes=("$cuda" ${CONDA_PREFIX:+"$CONDA_PREFIX"})
@@ -106,18 +139,32 @@ mapfile -t cudart < <(locate cuda_runtime.h libcudart_static.a)
 mapfile -t cublas < <(locate cublasLt.h "libcublasLt.so.$major")
 ((${#cublas[@]})) || die "cuBLAS (cublasLt.h, libcublasLt.so.$major) not found in $cuda; install it"
 
+# Prints why the cuDNN library in $1 does not suit a header of version $2 and this CUDA, if Python can load it.
+cudnn_fault() {
+  local loaded cudart
+  read -r loaded cudart < <(python3 -c 'import ctypes, sys; cudnn = ctypes.CDLL(sys.argv[1])
+print(cudnn.cudnnGetVersion(), cudnn.cudnnGetCudartVersion())' "$1/libcudnn_graph.so.9" 2>/dev/null) || return 0
+  loaded=$((loaded / 10000)).$((loaded / 100 % 100)).$((loaded % 100))
+  if ((cudart / 1000 != major)); then
+    echo "the cuDNN in $1 is built for CUDA $((cudart / 1000)), but nvcc is CUDA $major"
+  elif [[ $loaded != "$2" ]]; then
+    echo "the cuDNN library in $1 is $loaded, but its header is $2"
+  fi
+}
+
 [[ -z $cudnn_home ]] || prefixes=("$(readlink -m "$cudnn_home")")
-cudnn=() newest=0
+cudnn=() newest=0 missing="cuDNN 9 (cudnn_version.h, libcudnn.so.9) not found${cudnn_home:+ in $cudnn_home}"
 for prefix in "${prefixes[@]}"; do
   include=$(folder_of "$prefix" cudnn_version.h) || continue
   lib=$(folder_of "$prefix" libcudnn.so.9) || continue
   read -r number version < <(awk '$1 == "#define" { v[$2] = $3 + 0 } END {
     a = v["CUDNN_MAJOR"]; b = v["CUDNN_MINOR"]; c = v["CUDNN_PATCHLEVEL"]
     print a * 10000 + b * 100 + c, a "." b "." c }' "$include/cudnn_version.h")
-  if ((number > newest)); then newest=$number cudnn=("$include" "$lib" "$version"); fi
+  ((number > newest)) || continue
+  fault=$(cudnn_fault "$lib" "$version")
+  if [[ $fault ]]; then missing=$fault; else newest=$number cudnn=("$include" "$lib" "$version"); fi
 done
-((${#cudnn[@]})) || die "cuDNN 9 (cudnn_version.h, libcudnn.so.9) not found${cudnn_home:+ in $cudnn_home};" \
-  "run 'pip install nvidia-cudnn-cu$major', or name its folder with --cudnn"
+((${#cudnn[@]})) || die "$missing; run 'pip install nvidia-cudnn-cu$major', or name another's folder with --cudnn"
 
 # ---- The command
 # Appends the arguments that the command does not have yet, since the three libraries often share folders.
@@ -180,4 +227,21 @@ for word in "${command[@]}"; do
   if [[ $word =~ ^[[:alnum:]_./:=,+-]+$ ]]; then words+=("$word"); else words+=("${word@Q}"); fi
 done
 echo "${words[*]}"
-$dry_run || exec "${command[@]}"
+$dry_run && exit
+
+# ---- Compiling, and the errors that have a known fix
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+status=0 fix=''
+{ "${command[@]}" 2>&1 >&3 | tee "$log" >&2; } 3>&1 || status=$?
+((status)) || exit 0
+messages=$(<"$log")
+if [[ $messages =~ unsupported\ GNU\ version.\ gcc\ versions\ later\ than\ ([0-9]+) ]]; then
+  fix="this CUDA takes no g++ after ${BASH_REMATCH[1]}; install that one and add -ccbin g++-${BASH_REMATCH[1]}"
+elif [[ $messages =~ memcpy[^\ ]*\ was\ not\ declared ]]; then
+  fix="this glibc's string.h clashes with CUDA's headers; add --force-inlines"
+elif [[ $messages =~ mathcalls\.h[^$'\n']*exception\ specification\ is\ incompatible ]]; then
+  fix="this glibc's math.h is newer than this CUDA knows; use a newer CUDA, as --fetch-toolkit=13.5 does"
+fi
+[[ -z $fix ]] || echo "compile.sh: $fix" >&2
+exit "$status"

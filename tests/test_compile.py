@@ -4,9 +4,11 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from support.commands import assert_mentions
 
 COMPILE = Path(__file__).resolve().parent.parent / "compile.sh"
 
@@ -29,6 +31,12 @@ def write_cudnn(prefix, minor, include="include", lib="lib"):
     return prefix
 
 
+def give_cudnn_a_library(lib, version, cuda):
+    source = f"long cudnnGetVersion() {{ return {version}; }} long cudnnGetCudartVersion() {{ return {cuda}; }}"
+    command = ["gcc", "-shared", "-xc", "-", "-o", lib / "libcudnn_graph.so.9"]
+    subprocess.run(command, input=source, text=True, check=True)
+
+
 class Machine:
     """A checkout, CUDA 99 with cuDNN 9.70, a Python with no wheels, and no GPU, all under a path with a space."""
 
@@ -40,21 +48,34 @@ class Machine:
         write_script(
             self.cuda / "bin/nvcc",
             f"""case $1 in
-              --dryrun) printf '#$ _HERE_=%s\\n#$ gcc -D__CUDACC_VER_MAJOR__=99\\n' "$(dirname "$0")" >&2 ;;
-              *) printf '%s\\n' "$@" >>'{root}/calls'; exit "${{NVCC_STATUS:-0}}" ;;
+              --dryrun) printf '#$ _HERE_=%s\\n#$ gcc -D__CUDACC_VER_MAJOR__=%s\\n' "$(dirname "$0")" "${{CUDA:-99}}" >&2 ;;
+              *) printf '%s\\n' "$@" >>'{root}/calls'; printf %s "$NVCC_SAYS" >&2; exit "${{NVCC_STATUS:-0}}" ;;
             esac""",
         )
         for name in ("include/cuda_runtime.h", "include/cublasLt.h", "lib64/libcudart_static.a"):
             write(self.cuda / name)
         write(self.cuda / "lib64/libcublasLt.so.99")
         write_cudnn(self.cuda, 70, lib="lib64")
-        write_script(self.bin / "python3", f"echo '{self.site}'")
+        write_script(
+            self.bin / "python3",
+            f"""case "$*" in
+              *ctypes*) [ -s "$3" ] && exec '{sys.executable}' "$@" ;;
+              '-m pip install'*) echo "$*" >>'{root}/installs'; cp -r '{root}/index' "$6" 2>/dev/null ;;
+              *) echo '{self.site}' ;;
+            esac""",
+        )
         write_script(self.bin / "nvidia-smi", "echo 'No devices were found'; exit 6")
         self.env = {"PATH": f"{self.bin}:{os.environ['PATH']}", "CUDA_HOME": str(self.cuda)}
 
     def install_cudnn_wheel(self, minor, cuda=99):
         write(self.site / f"nvidia_cudnn_cu{cuda}-9.{minor}.1.dist-info/METADATA")
         return write_cudnn(self.site / "nvidia/cudnn", minor)
+
+    def move_cuda_to_the_index(self):
+        """Leaves no CUDA but the wheels that pip would install."""
+        wheels = self.root / "index/nvidia/cu99"
+        wheels.parent.mkdir(parents=True)
+        self.cuda.rename(wheels)
 
     def run(self, *arguments, **env):
         command = [self.checkout / "compile.sh", *arguments]
@@ -212,10 +233,89 @@ def test_a_missing_piece_is_named_before_compiling(machine, file, name):
 
 
 @pytest.mark.parametrize(
+    ("version", "cuda", "words"), [(97001, 98000, ["CUDA 98", "CUDA 99"]), (96902, 99000, ["9.69.2", "9.70.1"])]
+)
+def test_a_cudnn_library_that_does_not_suit_is_named(machine, version, cuda, words):
+    give_cudnn_a_library(machine.cuda / "lib64", version, cuda)
+    assert_mentions(machine.error(CUDNN_HOME=str(machine.cuda)), *words, "pip install nvidia-cudnn-cu99")
+
+
+def test_an_older_cudnn_that_suits_wins_over_one_that_does_not(machine):
+    give_cudnn_a_library(machine.cuda / "lib64", 97001, 98000)
+    wheel = machine.install_cudnn_wheel(60)
+    give_cudnn_a_library(wheel / "lib", 96001, 99010)
+    assert_uses_cudnn(machine.command(), wheel / "include", wheel / "lib")
+
+
+def test_a_cuda_without_cpp20_is_named(machine):
+    assert_mentions(machine.error(CUDA="11"), "CUDA 11", "12.5")
+
+
+def test_the_build_is_one_translation_unit_and_one_blas(machine):
+    command = machine.command()
+    assert [word for word in command if word.endswith((".cu", ".cpp", ".o", ".a"))] == [f"{machine.checkout}/marvin.cu"]
+    assert [word for word in command if word.startswith("-l") and "blas" in word] == ["-l:libcublasLt.so.99"]
+
+
+@pytest.mark.parametrize(
+    ("message", "fix"),
+    [
+        ("/usr/include/string.h:652:42: error: \u2018memcpy\u2019 was not declared in this scope", "--force-inlines"),
+        ("/usr/include/string.h:652:42: error: 'memcpy' was not declared in this scope", "--force-inlines"),
+        ("#error -- unsupported GNU version! gcc versions later than 14 are not supported!", "-ccbin g++-14"),
+        (
+            "/usr/include/bits/mathcalls.h(79): error: exception specification is incompatible with that of previous",
+            "newer CUDA",
+        ),
+    ],
+)
+def test_a_known_compiler_error_gets_its_fix(machine, message, fix):
+    result = machine.run(NVCC_SAYS=message + "\n", NVCC_STATUS="2")
+    assert result.returncode == 2
+    said, advice = result.stderr.splitlines()
+    assert said == message
+    assert fix in advice
+
+
+def test_any_other_compiler_error_stands_alone(machine):
+    assert machine.run(NVCC_SAYS="error: expected a ;\n", NVCC_STATUS="2").stderr == "error: expected a ;\n"
+
+
+def test_fetch_toolkit_is_offered_installs_once_and_stays_in_use(machine):
+    machine.move_cuda_to_the_index()
+    assert "--fetch-toolkit" in machine.error()
+    fetched = machine.checkout / "cuda-wheels/nvidia/cu99"
+    for command in (
+        machine.command("--fetch-toolkit"),
+        machine.command("--fetch-toolkit"),
+        machine.command(CUDA_HOME=""),
+    ):
+        assert command[0] == str(fetched / "bin/nvcc")
+        assert_uses_cudnn(command, fetched / "include", fetched / "lib64")
+    (install,) = (machine.root / "installs").read_text().splitlines()
+    assert_mentions(install, "cuda-toolkit[nvcc", "==13.0.*", "nvidia-cudnn-cu13")
+
+
+def test_a_failed_fetch_keeps_the_toolkit_that_was_there(machine):
+    machine.move_cuda_to_the_index()
+    before = machine.command("--fetch-toolkit")
+    shutil.rmtree(machine.root / "index")
+    assert "pip could not" in machine.error("--fetch-toolkit=13.5")
+    assert machine.command(CUDA_HOME="") == before
+
+
+def test_nothing_is_fetched_that_the_driver_cannot_run(machine):
+    write_script(machine.bin / "nvidia-smi", "echo 550.54.15")
+    assert_mentions(machine.error("--fetch-toolkit"), "550", "580")
+    assert not (machine.root / "installs").exists()
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--precision", "quad"], "unknown precision 'quad'"),
         (["--arch", "hopper"], "unknown architecture 'hopper'"),
+        (["--fetch-toolkit=12.9"], "not '12.9'"),
         (["-o"], "-o needs a value"),
         (["--source", "gone.cu"], "gone.cu does not exist"),
         (["-o", "checkout/marvin.cu"], "would replace"),

@@ -4,6 +4,7 @@
 #include <iomanip>
 
 #include "activate_command.hpp"
+#include "doctor_command.hpp"
 #include "info_command.hpp"
 #include "layers_command.hpp"
 #include "run_commands.hpp"
@@ -55,6 +56,9 @@ inline std::vector<Command> commands() {
        running + "--shape,--phase,--json", time},
       {"layers", "", 0, 0, "print the reference of all layers and settings",
        "This is docs/layers.md, with any layers that this program adds.", "--json", layers},
+      {"doctor", "", 0, 0, "check the driver, the cards and the libraries, and say what to fix",
+       "It runs a small convolution on each card against the CPU. The exit status is 1 if there is something to fix.",
+       "", doctor},
   };
 }
 
@@ -76,11 +80,6 @@ inline std::string help(const Command& command) {
     page += text("  ", std::left, std::setw(28), text(flag.name, ' ', flag.value ? flag.value : ""), flag.help, '\n');
   }
   return page;
-}
-
-inline std::string version() {
-  return text("marvin ", kVersion, " (StorageT=", about(kStorage).name, " ComputeT=", about(kCompute).name, ", CUDA ",
-              CUDART_VERSION / 1000, '.', CUDART_VERSION % 1000 / 10, ", cuDNN ", cudnnGetVersion(), ")\n");
 }
 
 inline int dispatch(const Names& words) {

@@ -1,8 +1,7 @@
 // Plans from cuDNN: a problem as an operation graph, and the engines that its heuristics offer for it.
 #pragma once
 
-#include "cudnn_backend.hpp"
-#include "problem.hpp"
+#include "cudnn_faults.hpp"
 
 namespace marvin::cudnn {
 
@@ -56,7 +55,8 @@ class OperationGraph {
       heuristics.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph).set(CUDNN_ATTR_ENGINEHEUR_MODE, mode).finalize();
       found =
           heuristics.get_descriptors(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kConsidered);
-      std::erase_if(found, [&](const Descriptor& configuration) { return !is_allowed(configuration, constraints); });
+      std::erase_if(found,
+                    [&](const Descriptor& configuration) { return !is_allowed(configuration, device, constraints); });
       if (!found.empty()) break;
     }
     return found;
@@ -72,14 +72,21 @@ class OperationGraph {
            window.padding[0] == 0;
   }
 
-  static bool is_allowed(const Descriptor& configuration, Constraints constraints) {
+  bool is_allowed(const Descriptor& configuration, const Device& device, Constraints constraints) const {
+    const Descriptor engine = engine_of(configuration);
     const auto notes =
-        engine_of(configuration)
-            .get<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
+        engine.get<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
+    const Offer offer{.version = loaded_version(),
+                      .architecture = device.properties().major * 10 + device.properties().minor,
+                      .unknown = p_.unknown,
+                      .engine = engine.get<Index>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, 1).at(0),
+                      .fused = operations_.size() > 1,
+                      .volume = rank_ == 3,
+                      .tensor_cores = contains(notes, CUDNN_NUMERICAL_NOTE_TENSOR_CORE)};
     const bool rounds_floats = kStorage == Element::Float && !constraints.tf32;
-    return !contains(notes, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) &&
+    return !is_faulty(offer) && !contains(notes, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) &&
            !contains(notes, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION) &&
-           !(rounds_floats && contains(notes, CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) &&
+           !(rounds_floats && offer.tensor_cores) &&
            !(constraints.deterministic && contains(notes, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC));
   }
 

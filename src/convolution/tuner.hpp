@@ -38,7 +38,9 @@ class Tuner {
       : device_(device),
         console_(*options.console),
         constraints_{options.deterministic, options.tf32},
-        cache_(context()) {}
+        cache_(context()) {
+    cudnn::check_library();
+  }
 
   // The answers are keyed by Problem::key().
   std::map<std::string, Choice> choose(const std::vector<Problem>& problems) {
