@@ -10,7 +10,7 @@ Usage: compile.sh [switches] [arguments for nvcc]
   --precision P    half (default), float, double or bfloat16
   --arch A[,A..]   GPU architectures: 86, 8.6 or sm_86; compute_86 for PTX (default: this machine's GPUs)
   --cudnn DIR      use the cuDNN in DIR (default: $CUDNN_HOME, else the newest found)
-  --fetch-toolkit  first install NVIDIA's pip wheels of CUDA 13.0 and cuDNN into cuda-wheels/; =13.5 names another CUDA
+  --fetch-toolkit  first install NVIDIA's pip wheels into cuda-wheels/ (CUDA 13.0; or as in --fetch-toolkit=13.5)
   --opencv         link OpenCV and define MARVIN_OPENCV
   --force-inlines  define _FORCE_INLINES
   --source FILE    compile FILE instead of marvin.cu
@@ -79,6 +79,7 @@ wheels=$(readlink -f "$checkout")/cuda-wheels
 fetch_toolkit() {
   [[ $fetch =~ ^13\.[0-9]+$ ]] || die "--fetch-toolkit takes a version of CUDA 13, such as 13.0, not '$fetch'"
   local driver packages=("cuda-toolkit[nvcc,cccl,cublas,nvrtc]==$fetch.*" 'nvidia-cudnn-cu13==9.19.*')
+  packages+=('nvidia-nccl-cu13==2.28.*')
   [[ -f $wheels/packages && $(<"$wheels/packages") == "${packages[*]}" ]] && return
   driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || driver=''
   if [[ $driver =~ ^([0-9]+)\. ]] && ((BASH_REMATCH[1] < 580)); then

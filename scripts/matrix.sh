@@ -8,19 +8,19 @@ mkdir -p "${MARVIN_BUILD:-build}/matrix"
 folder=$(readlink -f "${MARVIN_BUILD:-build}/matrix")
 
 # CUDA, cuDNN, g++, precision, architectures. Both compilers meet every precision.
-rows='12.5 9.8 12 float 75
+rows='12.6 9.8 12 float 75
 12.9 9.8 12 bfloat16 80,86
 12.9 9.29 14 half 90
 12.9 9.8 14 double 89
 13.0 9.14 12 half 90,compute_75
 13.5 9.29 12 double 100
 13.5 9.29 14 float 120
-13.5 9.29 14 bfloat16 90,121'
+13.5 9.29 14 bfloat16 90,107,121'
 
 # Usage: from_conda NAME PACKAGE...
 from_conda() {
   [[ -e $folder/$1/done ]] && return
-  micromamba create --quiet --yes --prefix "$folder/$1" --override-channels --channel conda-forge "${@:2}" &&
+  micromamba create --yes --prefix "$folder/$1" --override-channels --channel conda-forge "${@:2}" &&
     touch "$folder/$1/done"
 }
 
@@ -38,11 +38,13 @@ build_and_run() {
     from_pip "cuda-$cuda" "cuda-toolkit[nvcc,cccl,cublas]==$cuda.*" || return
     home+=/nvidia/cu${cuda%.*}
   fi
-  local wheel=nvidia-cudnn-cu${cuda%.*}
+  local wheel=nvidia-cudnn-cu${cuda%.*} nccl=nvidia-nccl-cu${cuda%.*}
   from_pip "$wheel-$cudnn" --no-deps "$wheel==$cudnn.*" &&
+    from_pip "$nccl" --no-deps "$nccl==2.28.*" &&
     from_conda "g++-$gcc" "gxx=$gcc" zlib &&
-    CUDA_HOME=$home ./compile.sh --cudnn "$folder/$wheel-$cudnn/nvidia/cudnn" -ccbin "$folder/g++-$gcc/bin/g++" \
-      --precision "$precision" --arch "$archs" -Werror all-warnings -Xcompiler=-Wall,-Wextra,-Werror -o "$program" &&
+    CUDA_HOME=$home PYTHONPATH=$folder/$nccl ./compile.sh --cudnn "$folder/$wheel-$cudnn/nvidia/cudnn" \
+      -ccbin "$folder/g++-$gcc/bin/g++" --precision "$precision" --arch "$archs" \
+      -Werror all-warnings -Xcompiler=-Wall,-Wextra,-Werror -o "$program" &&
     "$program" doctor &&
     "$program" train models/lenet/net.json --set train.max_iter=5 --set train.test_iter=1 --set "train.path=$program"
 }

@@ -48,7 +48,7 @@ class Machine:
         write_script(
             self.cuda / "bin/nvcc",
             f"""case $1 in
-              --dryrun) printf '#$ _HERE_=%s\\n#$ gcc -D__CUDACC_VER_MAJOR__=%s\\n' "$(dirname "$0")" "${{CUDA:-99}}" >&2 ;;
+              --dryrun) printf '#$ _HERE_=%s\\n#$ gcc -D__CUDACC_VER_MAJOR__=%s\\n' "${{0%/*}}" "${{CUDA:-99}}" >&2 ;;
               *) printf '%s\\n' "$@" >>'{root}/calls'; printf %s "$NVCC_SAYS" >&2; exit "${{NVCC_STATUS:-0}}" ;;
             esac""",
         )

@@ -80,7 +80,7 @@ def test_faulty_engines_are_denied_and_no_others(include_flags):
 def test_doctor_finds_nothing_wrong_with_this_build(tmp_path):
     report = spawn("doctor", folder=tmp_path, CUDA_VISIBLE_DEVICES="").succeeded().out
     assert re.search(r"^cuDNN +built with (9\.\d+\.\d+), loaded \1 from /.*libcudnn", report, re.MULTILINE)
-    assert_mentions(report, "Driver", "cuBLASLt", "on the CPU", "Nothing to fix")
+    assert_mentions(report, "Driver", "cuBLASLt", "NCCL", "on the CPU", "Nothing to fix")
 
 
 @pytest.mark.parametrize("precision", ["half", "float", "double", "bfloat16"])

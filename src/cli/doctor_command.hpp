@@ -9,6 +9,10 @@
 #include "../convolution/tuner.hpp"
 #include "arguments.hpp"
 
+#ifdef MARVIN_NCCL
+#include <nccl.h>
+#endif
+
 namespace marvin::cli {
 
 inline std::string cuda_version_text(int number) { return text(number / 1000, '.', number % 1000 / 10); }
@@ -109,6 +113,13 @@ class Doctor {
     line("CUDA", "built with " + cuda_version_text(CUDART_VERSION));
     library("cuBLASLt", CUBLAS_VERSION, static_cast<Index>(cublasLtGetVersion()), "cublasLtGetVersion");
     library("cuDNN", CUDNN_VERSION, cudnn::loaded_version(), "cudnnGetVersion");
+#ifdef MARVIN_NCCL
+    int nccl = 0;
+    ncclGetVersion(&nccl);
+    library("NCCL", NCCL_VERSION_CODE, nccl, "ncclGetVersion");
+#else
+    line("NCCL", "not built in, so training takes one GPU");
+#endif
   }
 
   void check_driver() {
