@@ -22,13 +22,16 @@ inline std::vector<std::vector<int>> getIntVectorVector(const std::string& lists
   return result;
 }
 
-inline thread_local std::chrono::steady_clock::time_point last_tic;
+inline std::chrono::steady_clock::time_point& last_tic() {
+  thread_local std::chrono::steady_clock::time_point time;
+  return time;
+}
 
-inline void tic() { last_tic = std::chrono::steady_clock::now(); }
+inline void tic() { last_tic() = std::chrono::steady_clock::now(); }
 
 // Prints and returns the seconds since tic().
 inline double toc() {
-  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - last_tic).count();
+  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - last_tic()).count();
   std::printf("Time passes %g seconds\n", seconds);
   return seconds;
 }

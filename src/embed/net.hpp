@@ -29,12 +29,13 @@ class Net {
 
   // Starts the device, checks the shapes and makes room for the parameters. Returns their bytes.
   std::size_t Malloc(Phase phase = Testing) {
-    if (phase_) fail("Malloc was already called for ", quote(model_.file.path()));
+    if (allocated_) fail("Malloc was already called for ", quote(model_.file.path()));
     if (phase == TrainingTesting) fail("Malloc takes Training or Testing");
     model_.start(settings_);
     GraphBuilder(model_, {.phase = phase, .losses = false, .every_layer = true}).build();
     const Index bytes = model_.allocate_parameters();
     phase_ = phase;
+    allocated_ = true;
     list_layers();
     for (const auto& [name, shape] : model_.options.shapes) getResponse(name);
     // A batch that feeds on the one before cannot be run again, so nothing can be left until it is asked for.
@@ -65,13 +66,13 @@ class Net {
     if (const auto known = asked_.find(name); known != asked_.end()) return &known->second;
     begin("getResponse");
     Response* response = &asked_.try_emplace(name, open(name)).first->second;
-    const Index batches = model_.batches(*phase_);
+    const Index batches = model_.batches(phase_);
     try {
       program_.reset();
-      if (has_run_) model_.set_batches(*phase_, batches - 1), forward();
+      if (has_run_) model_.set_batches(phase_, batches - 1), forward();
     } catch (...) {
       asked_.erase(name);
-      model_.set_batches(*phase_, batches);
+      model_.set_batches(phase_, batches);
       throw;
     }
     return response;
@@ -111,14 +112,14 @@ class Net {
 
  private:
   void begin(const char* call) const {
-    if (!phase_) fail("call Malloc before ", call);
+    if (!allocated_) fail("call Malloc before ", call);
     model_.device.select();
   }
 
   void list_layers() {
     std::set<std::string> seen;
     for (const LayerEntry& layer : model_.file.layers()) {
-      if (!layer.runs_in(*phase_)) continue;
+      if (!layer.runs_in(phase_)) continue;
       layers.push_back(&layer);
       for (const std::string& name : layer.out) {
         if (seen.insert(name).second) responses.push_back({this, name});
@@ -126,7 +127,7 @@ class Net {
     }
   }
 
-  Goal empty_goal() const { return {.phase = *phase_, .losses = false}; }
+  Goal empty_goal() const { return {.phase = phase_, .losses = false}; }
 
   // A data layer's output goes by its name even where a later layer works on it in place.
   Response open(const std::string& name) {
@@ -183,7 +184,8 @@ class Net {
 
   Model model_;
   RunSettings settings_;
-  std::optional<Phase> phase_;
+  Phase phase_ = Testing;
+  bool allocated_ = false;
   Names weight_files_;
   std::map<std::string, Response> asked_;
   bool has_run_ = false;

@@ -13,8 +13,8 @@ class Response {
   const std::vector<int> dim;
   StorageT* const dataGPU;  // Dense and channel-first, for as long as the net lives. On the CPU it is host memory.
 
-  Response(Model& model, const std::string& response, const Handover::Buffers& buffers, bool is_input)
-      : name(response),
+  Response(Model& model, std::string response, const Handover::Buffers& buffers, bool is_input)
+      : name(std::move(response)),
         dim(buffers.open->shape.begin(), buffers.open->shape.end()),
         dataGPU(buffers.open->data<StorageT>()),
         model_(model),
