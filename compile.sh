@@ -11,6 +11,7 @@ Usage: compile.sh [switches] [arguments for nvcc]
   --arch A[,A..]   GPU architectures: 86, 8.6 or sm_86; compute_86 for PTX (default: this machine's GPUs)
   --cudnn DIR      use the cuDNN in DIR (default: $CUDNN_HOME, else the newest found)
   --fetch-toolkit  first install NVIDIA's pip wheels into cuda-wheels/ (CUDA 13.0; or as in --fetch-toolkit=13.5)
+  --no-nccl        do not link NCCL, which training on several GPUs needs (default: link it if found)
   --opencv         link OpenCV and define MARVIN_OPENCV
   --force-inlines  define _FORCE_INLINES
   --source FILE    compile FILE instead of marvin.cu
@@ -40,7 +41,7 @@ folder_of() {
 checkout=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 [[ $checkout != "$(pwd -P)" ]] || checkout=.
 source=$checkout/marvin.cu output='' precision=half archs='' cudnn_home=${CUDNN_HOME:-}
-fetch='' opencv=false cpu_only=false dry_run=false extra=() host=()
+fetch='' wants_nccl=true opencv=false cpu_only=false dry_run=false extra=() host=()
 while (($#)); do
   case $1 in --precision=* | --arch=* | --cudnn=* | --source=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;; esac
   case $1 in --precision | --arch | --cudnn | --source | -o) [[ ${2:-} ]] || die "$1 needs a value" ;; esac
@@ -52,6 +53,7 @@ while (($#)); do
     -o) output=$2 && shift ;;
     --fetch-toolkit) fetch=13.0 ;;
     --fetch-toolkit=*) fetch=${1#*=} ;;
+    --no-nccl) wants_nccl=false ;;
     --opencv) opencv=true ;;
     --force-inlines) extra+=(-D_FORCE_INLINES) ;;
     --cpu-only) cpu_only=true ;;
@@ -123,6 +125,7 @@ for site in "${sites[@]}"; do
   prefixes+=("$site/nvidia/cu$major" "$site/nvidia/cublas")
   # The cuDNN wheels for every CUDA unpack to the same folder; only their records tell them apart.
   for _ in "$site/nvidia_cudnn_cu$major"-*.dist-info; do prefixes+=("$site/nvidia/cudnn"); done
+  for _ in "$site/nvidia_nccl_cu$major"-*.dist-info; do prefixes+=("$site/nvidia/nccl"); done
 done
 prefixes+=(/usr/local /usr)
 
@@ -139,6 +142,9 @@ mapfile -t cudart < <(locate cuda_runtime.h libcudart_static.a)
 ((${#cudart[@]})) || die "the CUDA runtime (cuda_runtime.h, libcudart_static.a) not found in $cuda; install it"
 mapfile -t cublas < <(locate cublasLt.h "libcublasLt.so.$major")
 ((${#cublas[@]})) || die "cuBLAS (cublasLt.h, libcublasLt.so.$major) not found in $cuda; install it"
+
+nccl=()
+if $wants_nccl && ! $cpu_only; then mapfile -t nccl < <(locate nccl.h libnccl.so.2); fi
 
 # Prints why the cuDNN library in $1 does not suit a header of version $2 and this CUDA, if Python can load it.
 cudnn_fault() {
@@ -202,7 +208,7 @@ add "-I$checkout" "-I${cudnn[0]}" "-I${cublas[0]}"
 
 # The old-style DT_RPATH is searched before LD_LIBRARY_PATH; DT_RUNPATH comes after it.
 add "$linker--disable-new-dtags,--no-as-needed"
-for lib in "${cudnn[1]}" "${cublas[1]}"; do
+for lib in "${cudnn[1]}" "${cublas[1]}" "${nccl[@]:1}"; do
   add "-L$lib"
   [[ $lib != *' '* ]] || lib=$quote$lib$quote
   add "$linker-rpath=$lib"
@@ -210,6 +216,7 @@ done
 add "-L${cudart[1]}" "-l:libcublasLt.so.$major" -l:libcudnn.so.9
 # libcudnn opens these by name and would take another version's from LD_LIBRARY_PATH, unless they are loaded already.
 for part in "${cudnn[1]}"/libcudnn_{graph,heuristic,engines_}*.so.9; do add "-l:${part##*/}"; done
+if ((${#nccl[@]})); then add -DMARVIN_NCCL "-I${nccl[0]}" -l:libnccl.so.2; fi
 if $cpu_only; then add -lcudart_static -ldl -lrt; fi
 
 if $opencv; then
@@ -222,6 +229,7 @@ command+=("${extra[@]}")
 
 echo "CUDA $major: $cuda"
 echo "cuDNN ${cudnn[2]}: ${cudnn[1]}"
+echo "NCCL: ${nccl[1]:-none, so this build trains on one GPU}"
 echo "Compiling using StorageT=$precision ComputeT=$compute"
 words=()
 for word in "${command[@]}"; do

@@ -6,11 +6,12 @@ import json
 import math
 import random
 import re
+import shlex
 import struct
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -79,18 +80,36 @@ def with_a_loss(layers: list[Layer]) -> list[Layer]:
     return [*kept, {"type": "Loss", "name": "loss", "in": [last, last], "mode": "EuclideanSSE"}]
 
 
+def with_small_batches(layers: list[Layer], most: int) -> list[Layer]:
+    """An LSTM's batch is its time axis, which other layers spell out."""
+    if any(layer["type"] == "LSTM" for layer in layers):
+        return layers
+    return [
+        layer | {"batch_size": min(layer["batch_size"], most)} if "batch_size" in layer else layer for layer in layers
+    ]
+
+
 def run_net(net: Path, folder: Path, arguments: argparse.Namespace, row: list[str]) -> None:
     """Appends a cell to `row` for each command that succeeds."""
 
-    def marvin(*words: str | Path) -> str:
-        command = [arguments.marvin, *words, *([] if words[0] == "info" else ["--device", arguments.device])]
+    def marvin(*words: str | Path, under: str = "") -> str:
+        device = [] if words[0] == "info" else ["--device", arguments.device]
+        command = [*shlex.split(under), arguments.marvin, *words, *device]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode != 0:
+            if under:
+                print(f"{title}, under {under}:\n{done.stdout[:3000]}", file=sys.stderr)
             message = done.stderr.partition("error: ")[2].strip().replace(f"{net.parent}/", "")
             raise Failure(f"{words[0]}: {message or f'exit status {done.returncode}'}")
         return done.stdout
 
-    layers = json.loads(net.read_text())["layers"]
+    title = row[0].strip()
+    blocks = json.loads(net.read_text())
+    layers = blocks["layers"]
+    if arguments.batch:
+        layers = with_small_batches(layers, arguments.batch)
+        net = folder / net.name
+        net.write_text(json.dumps(blocks | {"layers": layers}))
     for layer in layers:
         for name, content in (files_for(layer, layers) if layer["type"].lower() in arguments.types else {}).items():
             path = (folder / name).resolve()
@@ -100,8 +119,10 @@ def run_net(net: Path, folder: Path, arguments: argparse.Namespace, row: list[st
             path.write_bytes(content)
 
     row.append(f"{int(re.findall(r'parameters: ([0-9]+)', marvin('info', net))[-1]):>11,} parameters")
-    if any(layer["type"] == "Loss" for layer in layers):
-        marvin("train", net, "--set=train.path=weights", "--set=train.max_iter=2", "--set=train.test_iter=1")
+    trains = any(layer["type"] == "Loss" for layer in layers)
+    training = ("train", str(net), "--set=train.max_iter=2", "--set=train.test_iter=1")
+    if trains:
+        marvin(*training, "--set=train.path=weights")
         row.append("trains")
     else:
         train = {"path": "weights", "max_iter": 0, "test_iter": 0}
@@ -110,6 +131,15 @@ def run_net(net: Path, folder: Path, arguments: argparse.Namespace, row: list[st
         row.append("no loss")
     marvin("test", net, "weights.marvin")
     row.append("tests")
+
+    def check(number: int, tool: str) -> None:
+        words = (*training, f"--set=train.path=under{number}") if trains else ("test", str(net), "weights.marvin")
+        marvin(*words, under=tool)
+
+    with ThreadPoolExecutor() as pool:
+        checked = list(pool.map(check, range(len(arguments.under)), arguments.under))
+    if checked:
+        row.append(f"clean under {len(checked)}")
 
 
 def report(net: Path, arguments: argparse.Namespace) -> tuple[bool, str]:
@@ -133,6 +163,8 @@ def main() -> None:
     parser.add_argument("--marvin", type=Path, default=Path(__file__).resolve().parents[1] / "marvin")
     parser.add_argument("--device", default="0", help="cpu, or a GPU's number (default: 0)")
     parser.add_argument("--jobs", type=int, default=1, help="nets to run at once")
+    parser.add_argument("--batch", type=int, help="lower each batch_size to this")
+    parser.add_argument("--under", action="append", default=[], help="also run under this command; repeatable")
     arguments = parser.parse_args()
     arguments.marvin = arguments.marvin.resolve()
     nets = sorted(arguments.folder.rglob("*.json"))
@@ -145,7 +177,8 @@ def main() -> None:
 
     failures = 0
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        for passed, row in pool.map(lambda net: report(net, arguments), nets):
+        for done in as_completed([pool.submit(report, net, arguments) for net in nets]):
+            passed, row = done.result()
             print(row, flush=True)
             failures += not passed
     print(f"{len(nets) - failures} passed, {failures} failed")

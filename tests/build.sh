@@ -38,7 +38,8 @@ else
   mapfile -t inputs < <(find tests/harness.cu src -type f | LC_ALL=C sort)
   # All four libraries share one process. Each must keep its own statics, which GNU unique symbols would merge.
   private=(-fPIC -fvisibility=hidden -fvisibility-inlines-hidden -fno-gnu-unique)
-  flags=(--source tests/harness.cu --precision "$target" -shared -Xlinker -Bsymbolic -Xlinker --exclude-libs=ALL)
+  flags=(--source tests/harness.cu --precision "$target" --no-nccl)
+  flags+=(-shared -Xlinker -Bsymbolic -Xlinker --exclude-libs=ALL)
   if [[ ${MARVIN_TEST_CUDA:-${gpu:+1}} == 1 ]]; then
     flags+=(--arch "${gpu:-90}" "${strict[@]}" "${private[@]/#/-Xcompiler=}")
   else

@@ -9,19 +9,25 @@ pytest.register_assert_rewrite("support")
 
 from support.classifier import Classifier  # noqa: E402
 from support.commands import Marvin, gpu_count  # noqa: E402
+from support.processes import gpu_mebibytes  # noqa: E402
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--random-nets", type=int, default=6, help="how many nets test_random_nets.py draws")
+    parser.addoption("--kills", type=int, default=10, help="how often test_interruptions.py kills a run")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
+    config.addinivalue_line("markers", "large: needs the program, and a GPU of 40 GiB to itself")
+    config.addinivalue_line("markers", "nccl: needs the program, linked with NCCL, and one GPU")
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and gpu_count() == 0:
         pytest.skip("this machine has no NVIDIA GPU")
+    if (item.get_closest_marker("large") or item.get_closest_marker("nccl")) and gpu_mebibytes("total") == 0:
+        pytest.skip("nvidia-smi finds no GPU")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -210,6 +210,15 @@ def test_the_parts_of_cudnn_are_pinned_against_ld_library_path(machine):
     } <= set(machine.command())
 
 
+def test_nccl_is_linked_when_found_unless_declined(machine):
+    write(machine.site / "nvidia_nccl_cu99-2.99.dist-info/METADATA")
+    header, library = (write(machine.site / "nvidia/nccl" / name) for name in ("include/nccl.h", "lib/libnccl.so.2"))
+    words = {"-DMARVIN_NCCL", "-l:libnccl.so.2", f"-I{header.parent}", f'-Xlinker=-rpath="{library.parent}"'}
+    assert words <= set(machine.command())
+    assert words <= set(machine.command("--cudnn", machine.cuda))
+    assert not words & {*machine.command("--no-nccl"), *machine.command("--cpu-only")}
+
+
 def test_cublas_comes_from_a_wheel_when_the_toolkit_lacks_it(machine):
     (machine.cuda / "lib64/libcublasLt.so.99").unlink()
     write(machine.site / "nvidia/cu99/include/cublasLt.h")

@@ -1,65 +1,20 @@
 """A run that is stopped and resumed is the run that was never stopped."""
 
 import shutil
-import signal
-import subprocess
-import sys
-import time
 
-import numpy as np
 import pytest
 from support import files
-from support.commands import ROOT, assert_mentions, library
+from support.commands import ROOT, assert_mentions
 from support.compare import assert_close
+from support.long_run import command, outcome, train, uninterrupted, write_net
 from support.marks import in_precisions, on_each_device
-from support.nets import activation, convolution, dropout, inner_product, layer, loss, memory_data, softmax
 
 SOLVERS = ["SGD", "NAG", "AdaGrad", "RMSprop", "AdaDelta", "Adam", "AdamW"]
 
 
 @pytest.fixture(autouse=True)
 def net(marvin):
-    """Has every kind of state. An epoch is 7 batches, and the LSTM never forgets."""
-    random = np.random.default_rng(1)
-    marvin.write("data.tensor", random.normal(size=(29, 2, 5, 5)).astype(np.float32))
-    marvin.write("label.tensor", random.integers(0, 3, (29, 1, 1)).astype(np.float32))
-    marvin.write("flags.tensor", np.ones((29, 3, 1), np.float32))
-    layers = [
-        memory_data("data label", 4, random=True, size_crop=[4, 4], mirror=True),
-        memory_data("flags", 4),
-        convolution("data", "conv", 3, [3, 3]),
-        layer("BatchNormalization", "conv", "norm", mode="Spatial"),
-        activation("norm"),
-        dropout("norm"),
-        layer("LSTM", "norm flags", "lstm", num_output=3),
-        layer("Reshape", "lstm", "rows", shape=[4, 9, 1]),
-        inner_product("rows", "fc", 3),
-        softmax("fc", "prob"),
-        loss("prob label"),
-    ]
-    schedule = {"base_lr": 0.01, "lr_policy": "LR_inv", "train_iter": 2, "solver": "Adam"}
-    marvin.write_net(layers, **schedule, snapshot_iter=50, display_iter=10, test_iter=3, test_interval=20)
-
-
-def command(until, *words, **settings):
-    overrides = [f"--set=train.{key}={value}" for key, value in ({"max_iter": until} | settings).items()]
-    return ["train", "net.json", *words, *overrides, "--deterministic"]
-
-
-def train(marvin, until, *words, **settings):
-    return marvin.run(*command(until, *words, **settings)).err
-
-
-def outcome(marvin):
-    return {name: (marvin.folder / name).read_bytes() for name in ("out.marvin", "out_log.csv")}
-
-
-def uninterrupted(marvin, until, **settings):
-    train(marvin, until, "--seed", 7, **settings)
-    expected = outcome(marvin)
-    for path in marvin.folder.glob("out*"):
-        path.unlink()
-    return expected
+    write_net(marvin)
 
 
 @on_each_device
@@ -84,28 +39,36 @@ def test_a_named_snapshot_resumes_exactly_only_with_its_own_state(marvin):
 
 
 @on_each_device
-def test_sigterm_leaves_a_snapshot_to_resume_from(marvin):
-    program = (
-        "import ctypes, sys; words = [word.encode() for word in sys.argv[1:]];"
-        "sys.exit(ctypes.CDLL(sys.argv[1]).marvin_main(len(words), (ctypes.c_char_p * len(words))(*words)))"
-    )
-    words = command(10**9, "--seed=7", f"--device={marvin.device}", snapshot_iter=0)
-    launch = [sys.executable, "-c", program, library(marvin.precision)._name, *words]
-    with subprocess.Popen(launch, cwd=marvin.folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
-        try:
-            deadline = time.monotonic() + 120
-            while "out_log.csv" not in marvin.listing() and process.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.01)
-            process.terminate()
-            message = process.communicate(timeout=60)[1].decode()
-        finally:
-            process.kill()
-    assert process.returncode == 128 + signal.SIGTERM, message
-    assert "--resume" in message
-    [state] = marvin.folder.glob("*.state")
-    until = marvin.read_weights(state.name)["iteration"].item() + 30
-    train(marvin, until, "--resume")
-    assert outcome(marvin) == uninterrupted(marvin, until)
+@in_precisions("half", "float")
+@pytest.mark.parametrize("train_iter", [1, 2])
+def test_streaming_and_snapshots_change_no_bit_of_a_resumed_run(marvin, train_iter):
+    """Each snapshot makes a dry pass, which steps back in the data and runs the LSTM."""
+    expected = uninterrupted(marvin, 40, train_iter=train_iter, snapshot_iter=0)
+    streamed = ["--set=data.stream=true", "--set=flags.stream=true"]
+    train(marvin, 17, "--seed", 7, *streamed, train_iter=train_iter, snapshot_iter=3)
+    train(marvin, 40, "--resume", *streamed, train_iter=train_iter, snapshot_iter=3)
+    assert outcome(marvin) == expected
+
+
+@in_precisions("half")
+def test_finding_the_loss_scale_leaves_nothing_in_an_lstm(marvin):
+    train(marvin, 0)
+    memories = [values for name, values in marvin.read_weights("out.state").items() if "state/lstm" in name]
+    assert [values.any() for values in memories] == [False, False]
+
+
+@pytest.mark.parametrize("weights_came", [False, True])
+def test_a_kill_between_the_two_files_of_a_snapshot_leaves_a_pair(marvin, weights_came):
+    expected = uninterrupted(marvin, 30)
+    train(marvin, 10, "--seed", 7)
+    earlier = {name: (marvin.folder / name).read_bytes() for name in ("out.marvin", "out.state")}
+    train(marvin, 20, "--resume")
+    (marvin.folder / "out.state").rename(marvin.folder / "out.state.next")
+    for name in ["out.state"] if weights_came else earlier:
+        (marvin.folder / name).write_bytes(earlier[name])
+    assert_mentions(train(marvin, 30, "--resume"), f"iteration {20 if weights_came else 10}")
+    assert outcome(marvin) == expected
+    assert "out.state.next" not in marvin.listing()
 
 
 @pytest.mark.parametrize("start", [(), ("out_snapshot_50.marvin", 50)], ids=["fresh", "branched"])

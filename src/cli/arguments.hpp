@@ -25,6 +25,7 @@ inline Index whole_number(const std::string& digits, const std::string& what, In
 struct Arguments {
   std::shared_ptr<Terminal> terminal = std::make_shared<Terminal>();
   Options options{.console = terminal};
+  Names words{};  // All that follow the command.
   Names operands{};
   Names flags{};  // Those that were given.
   Phase phase = Training;
@@ -97,6 +98,7 @@ inline const std::vector<Flag>& all_flags() {
 
 // `allowed` names the flags that this command takes.
 inline void parse(const Names& words, const Names& allowed, Arguments& arguments) {
+  arguments.words = words;
   for (auto word = words.begin(); word != words.end(); ++word) {
     if (!word->starts_with("--")) {
       arguments.operands.push_back(*word);

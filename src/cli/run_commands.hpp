@@ -2,32 +2,43 @@
 #pragma once
 
 #include "../run/solver.hpp"
-#include "arguments.hpp"
+#include "job.hpp"
 
 namespace marvin::cli {
 
-inline int train(Arguments& arguments) {
-  if (arguments.has("--resume") && arguments.operands.size() > 1)
-    throw UsageError("--resume finds its own snapshot, so it takes no WEIGHTS or ITERATION");
-  Index first = arguments.operands.size() > 2 ? whole_number(arguments.operand(2), "the iteration") : 0;
+inline int train_as_one_rank(Arguments& arguments, Index first) {
+  Terminal& terminal = *arguments.terminal;
   Solver solver(arguments.operand(0), arguments.options);
+  Ranks& ranks = solver.model().ranks();
   solver.Malloc(Training);
   solver.randInit();
   const Names weight_files = split(arguments.operand(1));
   for (const std::string& file : weight_files) solver.loadWeights(file);
   if (arguments.operands.size() > 2 && !weight_files.empty()) solver.resume(weight_files.back(), first);
   if (arguments.has("--resume")) first = solver.resume();
-  Terminal& terminal = *arguments.terminal;
   terminal.notice(text("Training on the ", solver.model().device.name(), " in ", about(kStorage).name, " with seed ",
-                       solver.model().seed, '.'));
+                       solver.model().seed,
+                       ranks.count > 1 ? text(", as the first of ", ranks.count, " ranks.") : "."));
   terminal.catch_signals();
-  if (!solver.train(first)) {
-    terminal.notice("Interrupted. The last snapshot holds all that was learned: train with --resume to go on.");
-    return 128 + terminal.signal_number();
-  }
-  solver.saveWeights(solver.path + ".marvin");
-  terminal.notice("Wrote " + printable(solver.path + ".marvin"));
-  return 0;
+  const bool finished = solver.train(first);
+  if (finished) solver.saveWeights(solver.path + ".marvin");
+  // The other ranks wait here until the files are written: a launcher that saw one end might kill the rest.
+  const Index signal = ranks.largest(solver.model().device, terminal.signal_number());
+  terminal.notice(finished
+                      ? "Wrote " + printable(solver.path + ".marvin")
+                      : "Interrupted. The last snapshot holds all that was learned: train with --resume to go on.");
+  return finished || ranks.rank > 0 ? 0 : 128 + static_cast<int>(signal);
+}
+
+inline int train(Arguments& arguments) {
+  if (arguments.has("--resume") && arguments.operands.size() > 1)
+    throw UsageError("--resume finds its own snapshot, so it takes no WEIGHTS or ITERATION");
+  const Index first = arguments.operands.size() > 2 ? whole_number(arguments.operand(2), "the iteration") : 0;
+  const Job job(arguments);
+  const Index rank = arguments.options.ranks ? arguments.options.ranks->rank : 0;
+  if (rank == 0) return train_as_one_rank(arguments, first);
+  arguments.terminal->mute();
+  return at_place(text("rank ", rank), [&] { return train_as_one_rank(arguments, first); });
 }
 
 inline Names trained_weights(const Model& model) {

@@ -38,6 +38,9 @@ class Terminal : public Console {
     }
   }
 
+  // For the ranks after the first, which would only repeat it.
+  void mute() { muted_ = true, interactive_ = false; }
+
   int signal_number() const { return replaced_.empty() ? 0 : signalled_.load(); }
   bool stop_requested() override { return signal_number() != 0; }
 
@@ -76,6 +79,7 @@ class Terminal : public Console {
   }
 
   void print(std::FILE* stream, const std::string& content) {
+    if (muted_) return;
     erase_bar();
     std::fwrite(content.data(), 1, content.size(), stream);
     std::fflush(stream);
@@ -96,6 +100,7 @@ class Terminal : public Console {
   static inline std::atomic<int> signalled_{0};
   std::map<int, struct sigaction> replaced_;
   bool interactive_ = ::isatty(STDERR_FILENO) != 0;
+  bool muted_ = false;
   bool mid_line_ = false;
   std::string task_;
   std::string bar_;

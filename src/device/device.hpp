@@ -88,13 +88,16 @@ class Device {
 
   explicit Device(int id = kCpu) : id_(id) {
     if (!is_gpu()) return;
-    if (const int count = gpu_count(); id >= count) {
-      fail("there is no GPU ", id, ": this machine has ", count, ". Choose with --device N or --device cpu");
-    }
+    require_gpu(id);
     at_place(text("GPU ", id, " cannot be used (choose another with --device)"), [&] {
       select();
       check(cudaGetDeviceProperties(&properties_, id), "reading its properties");
     });
+  }
+
+  static void require_gpu(int id) {
+    if (const int count = gpu_count(); id >= count)
+      fail("there is no GPU ", id, ": this machine has ", count, ". Choose with --device N or --device cpu");
   }
 
   int id() const { return id_; }

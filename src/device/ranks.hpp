@@ -34,6 +34,15 @@ class Ranks {
   virtual ~Ranks() = default;
 
   virtual void connect(const Device& /*device*/) {}
+  virtual void disconnect() {}
+
+  struct Health {
+    Index sums = 0;       // So far. While it rises, the ranks are in step.
+    std::string error{};  // Why the connection is lost.
+  };
+
+  // It may be called on another thread, while this one waits.
+  virtual Health health() const { return {}; }
 
   // Sends work that replaces numbers on the device with their sums over the ranks: UInt8, Float or Double.
   virtual void sum(const Queue& /*queue*/, void* /*numbers*/, Index /*length*/, Element /*element*/) {}

@@ -6,8 +6,9 @@
 namespace marvin {
 
 struct Footprint {
-  Index arena = 0;    // Responses, their gradients and any workspace.
-  Index lasting = 0;  // Parameters, the solver's state and the data that stays.
+  Index arena = 0;                   // Responses, their gradients and any workspace.
+  Index lasting = 0;                 // Parameters, the solver's state and the data that stays.
+  std::optional<Index> workspace{};  // Its part of the arena, once plans are chosen.
 
   Index bytes() const { return arena + lasting; }
 
@@ -41,7 +42,7 @@ inline Index largest_batch(Model& model, Index too_large, const Footprint& known
       return known.lasting + divide_up(known.arena, too_large) * batch;
     }
   };
-  const Index room = model.room() - workspace_allowance(model);
+  const Index room = model.room() - greater(workspace_allowance(model), known.workspace.value_or(0));
   Index fits = 0;
   for (Index fails = too_large; fails - fits > 1;) {
     const Index batch = (fits + fails) / 2;
@@ -50,9 +51,9 @@ inline Index largest_batch(Model& model, Index too_large, const Footprint& known
   return fits;
 }
 
-// `allowance` is for workspace that `needed` does not hold yet.
-inline void require_room(Model& model, const Footprint& needed, Index allowance, Index batch, const Replan& replan) {
+inline void require_room(Model& model, const Footprint& needed, Index batch, const Replan& replan) {
   if (needed.bytes() <= model.room()) return;
+  const Index allowance = needed.workspace ? 0 : workspace_allowance(model);
   const Index fits = largest_batch(model, batch, needed, replan);
   fail(printable(model.file.path()), " does not fit on the ", model.device.name(), ": with batches of ", batch,
        " it needs ", bytes_text(needed.bytes() + allowance), model.device.is_gpu() ? ", workspace included," : "",

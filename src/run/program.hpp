@@ -55,14 +55,16 @@ class Program {
   static Index load(const std::vector<Program*>& programs) {
     Model& model = programs.front()->model_;
     model.device.select();
-    check_fit(programs, workspace_allowance(model));  // Timing plans takes long, and memory too.
+    const Footprint bare = footprint(programs);
+    check_fit(programs, bare);  // Timing plans takes long, and memory too.
     for (Program* program : programs) choose_plans(*program->graph_, program->steps_);
-    check_fit(programs, 0);
-    const Index bytes = footprint(programs).arena;
+    Footprint whole = footprint(programs);
+    whole.workspace = whole.arena - bare.arena;
+    check_fit(programs, whole);
     model.allocate();
-    const Memory arena = model.device.allocate(bytes);
+    const Memory arena = model.device.allocate(whole.arena);
     for (Program* program : programs) program->place(arena);
-    return bytes;
+    return whole.arena;
   }
 
   // Returns as soon as the work is sent.
@@ -136,13 +138,13 @@ class Program {
     return total;
   }
 
-  static void check_fit(const std::vector<Program*>& programs, Index allowance) {
+  static void check_fit(const std::vector<Program*>& programs, const Footprint& needed) {
     Model& model = programs.front()->model_;
     Index batch = 1;
     for (const Program* program : programs) {
       for (const Source& source : program->graph_->sources) batch = greater(batch, source.batch_size);
     }
-    require_room(model, footprint(programs), allowance, batch, [&](Model& trial) {
+    require_room(model, needed, batch, [&](Model& trial) {
       for (const Program* program : programs) GraphBuilder(trial, program->goal_).build();
       for (auto& [key, parameter] : trial.parameters) parameter.loaded = model.parameters.at(key).loaded;
       std::deque<Program> smaller;
