@@ -138,3 +138,14 @@ def test_a_failed_download_is_named(marvin):
     result = attempt(marvin, "weights.marvin")
     assert result.status == 1
     assert_mentions(result.err, "weights.marvin", "HTML")
+
+
+def test_json_has_each_use_of_a_layer_with_its_defaults_and_shapes(marvin):
+    twins = convolution("data wide", "a b", 5, 3, name='"\n', dilation=2, weight_lr_mult=0.123456789)
+    page = info(marvin, [memory_data("data label", 2), layer("Upsample", "data", "wide"), twins], *SHAPE, "--json")
+    data, _, first, second = json.loads(page)["testing"]
+    assert data["out"] == [{"name": "data", "shape": [4, 3, 8, 8]}, None]
+    assert (first["name"], first["index"], second["index"]) == ('"\n', 2, 2)
+    assert (second["in"], second["out"]) == (["wide"], [{"name": "b", "shape": [4, 5, 12, 12]}])
+    assert second["parameters"] == {"weight": [5, 3, 3, 3], "bias": [1, 5, 1, 1]}
+    assert [second["settings"][key] for key in ("upscale", "stride", "weight_lr_mult")] == [[2], [1], 0.123456789]

@@ -30,6 +30,13 @@ inline std::string exact_text(double number) {
   return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr};
 }
 
+// The same for the number's own type, so that the float 0.9 stays 0.9.
+template <class Number>
+std::string exact_text(Number number, std::chars_format format) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number, format).ptr};
+}
+
 inline std::string fixed_text(double number, int decimals) {
   std::ostringstream stream;
   stream.precision(decimals);

@@ -50,7 +50,7 @@ inline std::vector<Command> commands() {
       {"info", "NET|FILE", 1, 1, "list a net's shapes, parameters, FLOPs and memory, or a file's tensors",
        "It needs no GPU, and with --shape for each data response no data files. A label's shape may be left out.\n"
        "FLOPs are the multiplications and additions of products, for one batch.",
-       "--set,--shape,--no-fuse", info},
+       "--set,--shape,--no-fuse,--json", info},
       {"time", "NET", 1, 1, "time an iteration, and each step of it",
        "The weights come from the fillers. Inference runs up to the net's last response.",
        running + "--shape,--phase,--json", time},

@@ -1,11 +1,10 @@
 // marvin info: a net's shapes, parameters, FLOPs and memory, or the records of a file. Nothing is allocated or run.
 #pragma once
 
-#include <typeinfo>
-
 #include "../run/program.hpp"
 #include "arguments.hpp"
 #include "label_shapes.hpp"
+#include "net_json.hpp"
 
 namespace marvin::cli {
 
@@ -59,6 +58,8 @@ class NetSummary {
     return text(aligned(rows_, 3), "\nparameters: ", parameters, '\n', totals_);
   }
 
+  std::string json() const { return '{' + join(phases_, ",\n") + "}\n"; }
+
  private:
   // A shape for a response that only the other phase has is no mistake.
   Options options_for(const NetFile& file, Phase phase) const {
@@ -79,6 +80,7 @@ class NetSummary {
     Model model(path_, options);
     const std::unique_ptr<Graph> graph = GraphBuilder(model, {.phase = phase, .every_layer = true}).build();
     const double flops = add_layers(*graph);
+    phases_.push_back(text(quote(name), ": ", layers_json(*graph)));
     const auto learns = [](const auto& entry) { return entry.second.trained && !entry.second.statistic; };
     if (phase == Training &&
         (graph->meters.empty() || std::none_of(model.parameters.begin(), model.parameters.end(), learns)))
@@ -96,8 +98,7 @@ class NetSummary {
     for (const auto& owned : graph.layers) {
       const Layer& layer = *owned;
       const LayerEntry& entry = *layer.entry;
-      const std::unique_ptr<Layer> fresh = entry.type->make();
-      if (const Layer& plain = *fresh; typeid(layer) != typeid(plain)) continue;  // A helper of the planner's.
+      if (!is_in_net_file(layer)) continue;
       flops += layer.flops();
       if (!listed_.emplace(entry.index, layer.share).second) continue;
       Names outputs;
@@ -130,12 +131,15 @@ class NetSummary {
   std::set<std::pair<int, int>> listed_;
   std::map<int, Index> parameters_;  // By layer.
   std::string totals_;
+  Names phases_;
 };
 
 inline int info(Arguments& arguments) {
   const std::string path = arguments.operand(0);
   try {
-    arguments.terminal->result(holds_tensors(path) ? records_page(path) : NetSummary(path, arguments.options).page());
+    arguments.terminal->result(arguments.has("--json") ? NetSummary(path, arguments.options).json()
+                               : holds_tensors(path)   ? records_page(path)
+                                                       : NetSummary(path, arguments.options).page());
   } catch (const Error& error) {
     if (std::string_view(error.what()).find(": cannot open ") == std::string_view::npos) throw;
     fail(error.what(), ". With --shape RESPONSE=N,C,.. no data files are needed");

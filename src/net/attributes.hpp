@@ -162,8 +162,10 @@ class Attributes {
   static std::string json_of(const T& member) {
     if constexpr (std::is_same_v<T, bool>) {
       return member ? "true" : "false";
-    } else if constexpr (std::is_arithmetic_v<T>) {
+    } else if constexpr (std::is_integral_v<T>) {
       return text(member);
+    } else if constexpr (std::is_floating_point_v<T>) {
+      return exact_text(member, std::chars_format::general);
     } else if constexpr (std::is_same_v<T, std::string>) {
       return json_string(member);
     } else {
