@@ -1,15 +1,18 @@
 """Fixtures. A test gets the float build on the CPU unless it parametrises `precision` or `device`."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("support")
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tools"))
 
 from support.classifier import Classifier  # noqa: E402
 from support.commands import Marvin, gpu_count  # noqa: E402
 from support.processes import gpu_mebibytes  # noqa: E402
+from support.tools import Tools  # noqa: E402
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -52,6 +55,11 @@ def device() -> str:
 @pytest.fixture
 def marvin(tmp_path: Path, precision: str, device: str) -> Marvin:
     return Marvin(tmp_path, precision, device)
+
+
+@pytest.fixture
+def tools(tmp_path: Path) -> Tools:
+    return Tools(tmp_path)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import marvin_tools
 import numpy as np
 import pytest
 from support import files
@@ -564,9 +565,15 @@ def test_f40_a_feature_header_has_the_true_row_count(marvin, shape):
 @pytest.mark.parametrize("kind", files.TYPES, ids=str)
 def test_f41_every_element_type_is_read_at_its_own_size(marvin, kind):
     values = np.array([1, 0, 0, 1, 1, 0], np.uint8).reshape(3, 2, 1)
-    marvin.write("x.tensor", values.view(kind) if kind.kind == "S" else values.astype(kind))
+    stored = values.view(kind) if kind.kind == "S" else values.astype(kind)
+    marvin.write("x.tensor", stored)
     prepare(marvin, [memory_data("x", 2)])
     assert np.array_equal(marvin.extract(["x"])["x"], values)
+
+    found = marvin_tools.read(marvin.folder / "x.tensor")
+    assert (found.dtype, found.tolist()) == (kind, stored.tolist())
+    marvin_tools.write(marvin.folder / "again.tensor", found)
+    assert (marvin.folder / "again.tensor").read_bytes() == (marvin.folder / "x.tensor").read_bytes()
 
 
 @on_each_device

@@ -1,12 +1,12 @@
 """Marvin's side: its time, and the output that the peers must match."""
 
 import json
-import struct
 import subprocess
 from pathlib import Path
 
 import numpy as np
 
+from ..marvin_tools import write_records
 from .case import LEARNING_RATE, Case, Result
 from .net import Net
 from .node import Array, Layer
@@ -24,11 +24,7 @@ def device_option(case: Case) -> str:
 
 
 def write_weights(net: Net, path: Path) -> Path:
-    with path.open("wb") as file:
-        for name, array in net.random_weights().items():
-            text = name.encode()
-            file.write(struct.pack(f"<BIi{len(text)}si{array.ndim}i", 0, 2, len(text), text, array.ndim, *array.shape))
-            array.tofile(file)
+    write_records(path, net.random_weights())
     return path
 
 

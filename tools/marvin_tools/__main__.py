@@ -1,0 +1,8 @@
+"""python -m marvin_tools"""
+
+import sys
+
+from .cli import main
+
+if __name__ == "__main__":
+    sys.exit(main())
