@@ -41,7 +41,7 @@ class CudaGraph {
   // One task over and over, each after the last.
   static std::vector<Task> chain(const Task& task, int repeats) {
     std::vector<Task> tasks(repeats, task);
-    for (int i = 1; i < repeats; ++i) tasks[i].after = {i - 1};
+    for (int i = 1; i < repeats; ++i) tasks[i].after.assign(1, i - 1);
     return tasks;
   }
 
