@@ -4,7 +4,7 @@ import os
 import shutil
 import signal
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +19,14 @@ SECONDS = 35
 
 
 @pytest.fixture(autouse=True)
-def net(marvin):
+def net(marvin, monkeypatch):
     if b"libnccl.so" not in BINARY.read_bytes():
         pytest.skip(f"{BINARY} was built without NCCL")
     write_net(marvin, remembers=False)
+    # A rank that hangs ends itself, with a message. Launchers put theirs beyond the reach of the test's kill.
+    monkeypatch.setenv("MARVIN_TIMEOUT", str(SECONDS - 10))
+    monkeypatch.setenv("NCCL_DEBUG", "WARN")
+    monkeypatch.setenv("NCCL_DEBUG_FILE", "/dev/stderr")
 
 
 def free_port():
@@ -67,9 +71,12 @@ def test_under_a_launcher(marvin, launcher):
 
 
 def listening_addresses(pid):
-    sockets = {os.path.realpath(link).rpartition("socket:")[2] for link in Path(f"/proc/{pid}/fd").iterdir()}
+    files = set()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # A snapshot was closed meanwhile.
+            files.add(os.readlink(link))
     rows = [row.split() for table in Path("/proc/net").glob("tcp*") for row in table.read_text().splitlines()[1:]]
-    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"[{row[9]}]" in sockets}
+    return {row[1].partition(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in files}
 
 
 def other_rank(first):
@@ -91,6 +98,7 @@ def test_a_killed_rank_ends_the_job_and_it_resumes_exactly(marvin):
         result = ended(process, SECONDS)
     assert result.status == 1
     assert_mentions(result.err, "error: ", "rank")
+    assert "MARVIN_TIMEOUT" not in result.err
     until = max(marvin.read_weights(state.name)["iteration"].item() for state in marvin.folder.glob("*.state")) + 15
     assert_mentions(run(marvin, two_ranks(until, "--resume")).err, "resuming")
     assert_is_one_rank_with_train_iter_2(marvin, until)
@@ -114,4 +122,5 @@ def test_a_rank_that_no_launcher_watches_is_signalled(marvin, number, status, me
         result = ended(first, SECONDS)
     assert result.status == status
     assert_mentions(result.err, message)
+    assert "MARVIN_TIMEOUT" not in result.err
     assert len(list(marvin.folder.glob("*.state"))) == (number == "SIGTERM")

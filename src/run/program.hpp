@@ -70,7 +70,8 @@ class Program {
   // Returns as soon as the work is sent.
   void run(Index iterations = 1) {
     prepare();
-    if (batches_ > 1 || !graph_->feeds.empty()) {
+    // NCCL needs all ranks to record the same graphs, and one may stream data that another has room for.
+    if (batches_ > 1 || !graph_->feeds.empty() || (training_ && model_.ranks().count > 1)) {
       for (Index i = 0; i < iterations; ++i) run_by_batch();
       return;
     }
