@@ -7,8 +7,8 @@ import pytest
 from support.commands import assert_mentions
 from support.compare import assert_close
 from support.marks import in_precisions, on_each_device
-from support.nets import PLAIN_DESCENT, loss, memory_data, softmax, squared_error, variable
-from support.probe import coarse
+from support.nets import PLAIN_DESCENT, convolution, inner_product, loss, memory_data, softmax, squared_error, variable
+from support.probe import coarse, labels
 
 
 def column(values):
@@ -99,6 +99,37 @@ def test_mean_and_scale_apply_in_order_and_to_their_own_file(marvin):
     found = served(marvin, "image label", file_mean=["mean.tensor"], scale=[0.25], mean=[3])
     assert_close(found["image"], (image - mean) * 0.25 - 3, 1e-6)
     assert np.array_equal(found["label"], label)
+
+
+AUGMENTATIONS = {
+    "none": {},
+    "crop": {"size_crop": [9, 8], "file_mean": ["mean.tensor"]},
+    "crop-of-the-mean's-size": {"size_crop": [9, 8], "file_mean": ["small_mean.tensor"], "mirror": True},
+    "padded-crop": {"size_crop": [11, 13], "crop_padding": [4, 3], "file_mean": ["mean.tensor"], "mirror": True},
+}
+
+
+@on_each_device
+@pytest.mark.parametrize("source", ["MemoryData", "DiskData"])
+@pytest.mark.parametrize("element", [np.uint8, np.float32])
+@pytest.mark.parametrize("name", AUGMENTATIONS)
+def test_a_stem_that_gathers_its_own_batch_sees_the_same_items(marvin, name, element, source):
+    marvin.write("image.tensor", np.random.default_rng(0).integers(0, 256, (10, 3, 11, 13)).astype(element))
+    marvin.write("mean.tensor", 128 + 16 * coarse(3, 11, 13))
+    marvin.write("small_mean.tensor", 128 + 16 * coarse(3, 9, 8))
+    marvin.write("label.tensor", labels(5, 10, 1, 1, 1))
+    layers = [
+        memory_data("image label", 4, random=True, scale=[1 / 64], mean=[0.25], type=source, **AUGMENTATIONS[name]),
+        convolution("image", "conv", 8, [5, 4], stride=[2, 2], padding=[2, 1]),
+        inner_product("conv", "score", 5),
+        softmax("score", "prob"),
+        loss("prob label"),
+    ]
+    marvin.write_net(layers, **PLAIN_DESCENT, base_lr=0.01, max_iter=6)
+    expected, found = (marvin.train("--seed", 1, *flags) for flags in (["--no-fuse"], []))
+    assert_close(found["conv.weight"], expected["conv.weight"], 1e-5)
+    expected, found = (marvin.extract(["conv"], *flags, weights="out.marvin") for flags in (["--no-fuse"], []))
+    assert_close(found["conv"], expected["conv"], 1e-5)
 
 
 @on_each_device

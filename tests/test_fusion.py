@@ -33,7 +33,31 @@ def norm(source, output):
 
 SIDE = convolution("x", "side", 8, [1, 1])
 
+
+def skip_connection(second_channels):
+    parts = [variable("a", 2, 16, 5, 6), variable("b", 2, second_channels, 5, 6), layer("Concat", "a b", "joined")]
+    return Case([*parts, convolution("joined", "y", 7, [3, 3], padding=[1, 1]), activation("y")])
+
+
+def tiled_pool(source, stride, padding):
+    return pooling(source, "pool", [3, 3], stride=[stride] * 2, padding=[padding] * 2)
+
+
+ODD = variable("x", 2, 20, 11, 7)
+
 CHAINS = {
+    "concat-conv": skip_connection(8),
+    "concat-conv-with-padding-lanes": skip_connection(13),
+    "conv-relu6": Case([X, CONV, activation("conv", mode="ReLU6")]),
+    "norm-relu6": Case([X, norm("x", "y"), activation("y", mode="ReLU6")]),
+    "global-mean": Case([ODD, layer("Pooling", "x", "y", mode="average_include", global_pooling=True)]),
+    "wide-softmax": Case([variable("x", 4, 2100, 1, 1), softmax("x", "prob"), loss("prob label")], LABEL),
+    "narrow-softmax": Case([X, convolution("x", "conv", 3, [1, 1]), softmax("conv", "y")]),
+    "lrn-pool": Case([ODD, layer("LRN", "x", "y", alpha=0), tiled_pool("y", 2, 0)]),
+    **{f"pool-3-by-{s}-padded-{p}": Case([ODD, tiled_pool("x", s, p)]) for s in (1, 2) for p in (0, 1, 2)},
+    "two-residuals-of-one-input": Case(
+        [X, SIDE, CONV, add("conv side", "a"), convolution("a", "z", 8, [1, 1]), add("z side", "y"), activation("y")]
+    ),
     "conv-sum-relu": Case([X, CONV, SIDE, add("conv side", "y"), activation("y")]),
     "conv-sum-of-its-own-input": Case([X, SIDE, convolution("side", "z", 8, [1, 1]), add("z side", "y")]),
     "conv-norm": Case([X, convolution("x", "conv", 8, [3, 3], padding=[1, 1], bias_term=False), norm("conv", "y")]),

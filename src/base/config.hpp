@@ -19,7 +19,7 @@
 
 namespace marvin {
 
-inline constexpr const char* kVersion = "0.2.0";
+inline constexpr const char* kVersion = "0.3.0";
 
 // Every count and offset. A response may hold more than 2^31 elements.
 using Index = std::int64_t;

@@ -41,11 +41,6 @@ inline double milliseconds_per_iteration(Program& program) {
 // The card's own figures: memory at its nominal rate, and dense 16-bit products at the rate of its generation.
 inline double floor_milliseconds(const Device& device, const Step& step) {
   if (!device.is_gpu()) return 0;
-  const auto kilohertz = [&](cudaDeviceAttr clock) {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, clock, device.id()), "reading the GPU's clocks");
-    return static_cast<double>(value);
-  };
   const cudaDeviceProp& card = device.properties();
   const int flops_per_clock = !kMixedPrecision                      ? 256
                               : card.major == 9 || card.major == 10 ? 4096
@@ -56,8 +51,8 @@ inline double floor_milliseconds(const Device& device, const Step& step) {
     for (const Value* value : *touched)
       bytes += value->name == "workspace" || value->name.starts_with("data/") ? 0 : static_cast<double>(value->bytes());
   }
-  return greater(step.flops / (kilohertz(cudaDevAttrClockRate) * card.multiProcessorCount * flops_per_clock),
-                 bytes / (kilohertz(cudaDevAttrMemoryClockRate) * card.memoryBusWidth / 4));
+  return greater(step.flops / (device.kilohertz() * card.multiProcessorCount * flops_per_clock),
+                 bytes / device.bytes_per_millisecond());
 }
 
 // Each step alone, as a short chain of itself. That spoils the net's numbers, so it comes last.
@@ -69,13 +64,15 @@ inline std::vector<StepTime> time_steps(Program& program) {
   program.walk([&](const Step& step, const std::function<void()>& launch) {
     double milliseconds = stopwatch.milliseconds(launch);
     if (device.is_gpu()) {
-      const CudaGraph graph(device, CudaGraph::chain({step.launch, {}, step.awaits_inputs}, kRepeats));
+      const CudaGraph graph(device, CudaGraph::chain({step.launch, {}, step.awaits_inputs, true}, kRepeats));
       graph.launch();
       milliseconds = stopwatch.milliseconds([&] { graph.launch(); }) / kRepeats;
     }
     const bool planned = step.convolution && step.convolution->choice.engine;
     times.push_back(
-        {step.name(), planned ? step.convolution->choice.name() : "", milliseconds, floor_milliseconds(device, step)});
+        {step.name(),
+         planned ? step.convolution->choice.name() + (step.convolution->choice.plan.pools ? " with pool" : "") : "",
+         milliseconds, floor_milliseconds(device, step)});
   });
   return times;
 }

@@ -67,12 +67,11 @@ class Convolver {
     if (p_.unknown != Unknown::Filter) w_ = widened(operands_.w, p_.out_channels * p_.filter_size());
     if (p_.unknown != Unknown::Output) y_ = widened(operands_.y, p_.out_rows() * p_.out_channels);
     p_.unknown == Unknown::Output ? find_output() : p_.unknown == Unknown::Input ? find_input() : find_filter();
+    const Finish finish = Finish::of(p_, operands_);
     const Grid packs = reference::packs_of(p_);
     parallel_for(packs.count(), kCellsPerThreadTask, [&](Index begin, Index end) {
-      for (Index i = begin; i < end; ++i) {
-        const Cell cell{i / packs.columns, i % packs.columns, i};
-        store_pack(operands_.result(p_.unknown), i, completed(p_, operands_, cell, load_pack(result_.data(), i)));
-      }
+      for (Index i = begin; i < end; ++i)
+        finish.store({i / packs.columns, i % packs.columns, i}, load_pack(result_.data(), i));
     });
   }
 

@@ -52,7 +52,7 @@ class Product {
     operation_.reset(operation);
     set(CUBLASLT_MATMUL_DESC_TRANSA, p_.unknown == Unknown::Output ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, p_.unknown == Unknown::Filter ? CUBLAS_OP_T : CUBLAS_OP_N);
-    const bool rectify = p_.epilogue.rectify;
+    const bool rectify = p_.epilogue.rectifies();
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, p_.epilogue.bias
                                            ? (rectify ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS)
                                            : (rectify ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT));
@@ -137,7 +137,8 @@ inline Plan restore(const Device& device, const Problem& problem, Constraints co
 
 inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
   const Epilogue& epilogue = problem.epilogue;
-  if (!problem.window.is_pointwise() || problem.groups > 1 || epilogue.gate || (epilogue.accumulate && epilogue.addend))
+  if (!problem.window.is_pointwise() || problem.groups > 1 || epilogue.gate || epilogue.rectifier == Rectifier::ReLU6 ||
+      (epilogue.accumulate && epilogue.addend))
     return {};
   std::vector<Engine::Draft> drafts;
   for (const std::string& recipe : Product(device, problem, constraints).algorithms()) {

@@ -26,7 +26,8 @@ class OperationGraph {
     const Uid result = p_.unknown == Unknown::Output ? kY : p_.unknown == Unknown::Input ? kX : kW;
     // Alone, accumulation is the convolution's own beta. In a chain, that must stay 0.
     const bool chained = epilogue.is_more_than_accumulate();
-    remaining_ = chained ? epilogue.accumulate + epilogue.addend + epilogue.bias + epilogue.rectify + epilogue.gate : 0;
+    remaining_ =
+        chained ? epilogue.accumulate + epilogue.addend + epilogue.bias + epilogue.rectifies() + epilogue.gate : 0;
     Descriptor latest = next_tensor(result);
     add_convolution(latest, epilogue.accumulate && !chained);
     const auto then = [&](cudnnPointwiseMode_t mode, const Descriptor* other) {
@@ -39,7 +40,7 @@ class OperationGraph {
     if (chained && (epilogue.accumulate || epilogue.addend))
       with(CUDNN_POINTWISE_ADD, tensor(kAddend, shape_of(result)));
     if (epilogue.bias) with(CUDNN_POINTWISE_ADD, tensor(kBias, Shape{1, p_.result_columns()}.extended_to(rank_ + 2)));
-    if (epilogue.rectify) then(CUDNN_POINTWISE_RELU_FWD, nullptr);
+    if (epilogue.rectifies()) then(CUDNN_POINTWISE_RELU_FWD, nullptr);
     if (epilogue.gate) with(CUDNN_POINTWISE_RELU_BWD, tensor(kGate, shape_of(result)));
   }
 
@@ -156,7 +157,10 @@ class OperationGraph {
 
   void add_pointwise(cudnnPointwiseMode_t mode, const Descriptor& from, const Descriptor* other, const Descriptor& to) {
     Descriptor pointwise(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
-    pointwise.set(CUDNN_ATTR_POINTWISE_MODE, mode).set(CUDNN_ATTR_POINTWISE_MATH_PREC, data_type(kCompute)).finalize();
+    pointwise.set(CUDNN_ATTR_POINTWISE_MODE, mode).set(CUDNN_ATTR_POINTWISE_MATH_PREC, data_type(kCompute));
+    if (mode == CUDNN_POINTWISE_RELU_FWD && p_.epilogue.rectifier == Rectifier::ReLU6)
+      pointwise.set(CUDNN_ATTR_POINTWISE_RELU_UPPER_CLIP, 6.0);
+    pointwise.finalize();
     Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
     operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, pointwise);
     if (mode == CUDNN_POINTWISE_RELU_BWD) {

@@ -2,15 +2,12 @@
 // while it goes through its tiles, and a second kernel adds up the blocks.
 #pragma once
 
-#include "../device/launch.hpp"
 #include "patch.hpp"
 
 namespace marvin::direct_filter {
 
 using direct::kSide;
 
-inline constexpr int kGroups = 4;
-inline constexpr int kThreads = kGroups * hopper::kGroupThreads;
 inline constexpr int kSlotRows = 64;
 
 // The 64 rows of one product: evenly spaced units, each the channels of one plane under one tap.
@@ -22,6 +19,7 @@ struct Slot {
 
 struct Slots {
   static constexpr int kMost = 80;
+  static constexpr int kSpare = 16;  // The last block may work on more than there are.
 
   int count = 0;
   Slot at[kMost];
@@ -30,112 +28,152 @@ struct Slots {
 struct Launch {
   direct::Patch x;
   direct::Patch y;
+  int x_size;
+  int x_line;
+  int x_slice;
+  int stage_size;
+  int stage_count;
   direct::Tiling tiling;
   Slots slots;
-  AxisDivisor stages;  // Tiles in shared memory at once.
-  float* partials;     // [block][slot][row][column]
+  int stages;       // Tiles in shared memory at once.
+  float* partials;  // [block][slot][row][column]
 };
 
 #ifdef __CUDACC__
 
-template <int kColumns, int kSlotsPerGroup>
-__global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kThreads : 32)
-    correlate_tiles([[maybe_unused]] const __grid_constant__ Launch launch) {
+// As many as have room for their sums in registers.
+MARVIN_HOST_DEVICE constexpr int most_groups(int sums_per_row) {
+  return sums_per_row <= 96 ? 5 : sums_per_row <= 128 ? 4 : 3;
+}
+
+// One more warp, the last, keeps the stages filled.
+template <int kColumns, int kSlices, int kSlotsPerGroup>
+__global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS
+                                      ? most_groups(kColumns * kSlices * kSlotsPerGroup) * hopper::kGroupThreads + 32
+                                      : 32) correlate_tiles([[maybe_unused]] const __grid_constant__ Launch launch) {
 #if MARVIN_HAS_WARPGROUPS
   const int group = __shfl_sync(0xffffffffU, threadIdx.x / hopper::kGroupThreads, 0);
-  const int first_slot = (blockIdx.y * kGroups + group) * kSlotsPerGroup;
-  const int x_size = launch.x.size();
-  const int stage_size = x_size + launch.y.size();
+  const int groups = blockDim.x / hopper::kGroupThreads;
+  const int thread = threadIdx.x % hopper::kGroupThreads;
   const unsigned first_stage = hopper::pack_address(hopper::shared_memory()) + hopper::kAlignment;
-  const auto turns = static_cast<int>(divide_up(launch.tiling.count - blockIdx.x, gridDim.x));
-  const auto fetch = [&](int turn) {
-    if (threadIdx.x != 0 || turn >= turns) return;
-    const int stage = launch.stages.divide(turn).remainder;
-    const Point corner = launch.tiling.corner(blockIdx.x + Index{turn} * gridDim.x);
-    const hopper::Arrival arrival(stage);
-    arrival.expect(launch.x.count() + launch.y.count());
-    launch.x.fetch(corner, 0, first_stage + stage * stage_size, arrival);
-    launch.y.fetch(corner, blockIdx.z * kColumns, first_stage + stage * stage_size + x_size, arrival);
-  };
-  std::uint64_t slots[kSlotsPerGroup];
-  MARVIN_UNROLL
-  for (int i = 0; i < kSlotsPerGroup; ++i) {
-    const unsigned slot = launch.slots.at[first_slot + i].operand;
-    slots[i] = hopper::across_packs(launch.x.width, slot >> 16, launch.x.line()) | (slot & 0xffff);
-  }
-  constexpr int kLine = kSide * kColumns / kLanes;
-  hopper::Sums<kColumns> sums[kSlotsPerGroup] = {};
-  for (int stage = 0; threadIdx.x == 0 && stage < launch.stages; ++stage) hopper::Arrival(stage).initialise();
+  hopper::Ring ring(0, launch.stages);
+  if (group == groups) ring.initialise(4 * groups), launch.x.prefetch_map(), launch.y.prefetch_map();
   hopper::publish();
   __syncthreads();
   await_inputs();
 
-  for (int turn = 0; turn < launch.stages; ++turn) fetch(turn);
-  for (int turn = 0; turn < turns; ++turn) {
-    const auto [phase, stage] = launch.stages.divide(turn);
-    const unsigned x = first_stage + stage * stage_size;
-    hopper::Arrival(stage).await(phase);
-    MARVIN_UNROLL
-    for (int line = 0; line < kSide; line += 2) {
-      const std::uint64_t y = hopper::across_packs(kColumns / kLanes, 0, kLine) | (x + x_size + line * kLine);
-      MARVIN_UNROLL
-      for (int i = 0; i < kSlotsPerGroup; ++i)
-        sums[i].template add<1>(slots[i] + (x + line * launch.x.line()), y, true);
+  if (group == groups) {
+    for (int tile = blockIdx.x; thread == 0 && tile < launch.tiling.count; tile += gridDim.x, ring.advance()) {
+      const direct::Corner corner = launch.tiling.corner(tile);
+      const unsigned x = first_stage + ring.stage * launch.stage_size;
+      ring.await_empty();
+      ring.filled().expect(launch.stage_count);
+      launch.x.fetch(corner, 0, x, ring.filled());
+      launch.y.fetch(corner, blockIdx.z * kColumns, x + launch.x_size, ring.filled());
     }
+    return;
+  }
+
+  constexpr int kLine = kSide * kColumns / kLanes;
+  constexpr int kWidth = kColumns * kSlices;
+  const int first_slot = (blockIdx.y * groups + group) * kSlotsPerGroup;
+  std::uint64_t slots[kSlotsPerGroup];
+  MARVIN_UNROLL
+  for (int i = 0; i < kSlotsPerGroup; ++i) {
+    const unsigned slot = launch.slots.at[first_slot + i].operand;
+    slots[i] = hopper::across_packs(launch.x.width, slot >> 16, launch.x_line) | (slot & 0xffff);
+  }
+  hopper::Sums<kWidth> sums[kSlotsPerGroup] = {};
+  for (auto& slot : sums) slot.pin();
+  hopper::Arrival last = ring.emptied();
+  for (int tile = blockIdx.x; tile < launch.tiling.count; tile += gridDim.x, ring.advance()) {
+    unsigned x = first_stage + ring.stage * launch.stage_size;
+    std::uint64_t y = hopper::across_packs(kColumns / kLanes, kSide * kLine, kLine) | (x + launch.x_size);
+    ring.await_full();
+    int slice = 0;
+#pragma unroll 1
+    do {
+      hopper::begin_products();
+      MARVIN_UNROLL
+      for (int line = 0; line < kSide; line += 2) {
+        MARVIN_UNROLL
+        for (int i = 0; i < kSlotsPerGroup; ++i)
+          sums[i].template add<1>(slots[i] + (x + line * launch.x_line), y + line * kLine);
+      }
+      hopper::commit();
+      x += launch.x_slice, y += kSide * kLine;
+    } while (++slice < launch.tiling.depth);
     // These products run on while the stage before them is filled again.
-    hopper::commit();
     hopper::await_products<1>();
-    __syncthreads();
-    if (turn > 0) fetch(turn - 1 + launch.stages);
+    if (tile != blockIdx.x && thread % 32 == 0) last.arrive();
+    last = ring.emptied();
   }
   hopper::await_products();
   for (auto& slot : sums) slot.pin();
 
-  const int thread = threadIdx.x % hopper::kGroupThreads;
-  const int columns = gridDim.z * kColumns;
+  const int columns = gridDim.z * kWidth;
   MARVIN_UNROLL
   for (int i = 0; i < kSlotsPerGroup; ++i) {
     if (first_slot + i >= launch.slots.count) continue;
-    const Index first_row =
-        (Index{blockIdx.x} * launch.slots.count + first_slot + i) * kSlotRows + thread / 32 * 16 + thread % 32 / 4;
+    const int first_row =
+        (blockIdx.x * launch.slots.count + first_slot + i) * kSlotRows + thread / 32 * 16 + thread % 32 / 4;
+    float* first = launch.partials + Index{first_row} * columns + blockIdx.z * kWidth + thread % 4 * 2;
     MARVIN_UNROLL
-    for (int pair = 0; pair < kColumns / 4; ++pair) {
-      float* target = launch.partials + (first_row + pair % 2 * 8) * columns + blockIdx.z * kColumns + pair / 2 * 8 +
-                      thread % 4 * 2;
-      *reinterpret_cast<float2*>(target) = {sums[i].at[2 * pair], sums[i].at[2 * pair + 1]};
-    }
+    for (int pair = 0; pair < kWidth / 4; ++pair)
+      *reinterpret_cast<float2*>(first + pair % 2 * 8 * columns + pair / 2 * 8) = {sums[i].at[2 * pair],
+                                                                                   sums[i].at[2 * pair + 1]};
   }
 #endif
 }
+
+struct Variant {
+  int columns;  // The filters that a block takes.
+  int slices;   // Of the output's gradient, that one product takes.
+  int slots_per_group;
+  int groups;  // At most. Fewer spread the slots over more blocks, which leaves fewer sums to add up.
+  int depth;   // Of a tile.
+  void (*kernel)(Launch);
+};
 
 // The sums over the blocks, of four neighbouring filters at a time.
 struct AddBlocks {
   static constexpr int kFilters = 4;
   using Part = Lanes<float, kFilters>;
 
-  Problem problem;
   Slots slots;
-  int unit_channels;
-  Divisor parts_per_row;
-  const Part* partials;
-  Out w;
+  AxisDivisor parts_per_row;
+  AxisDivisor parts_per_slice;
+  AxisDivisor slices;
+  AxisDivisor taps_per_slice;
+  AxisDivisor unit_channels;
+  int in_channels;
+  int out_channels;
+  const Part* partials = nullptr;
+  Out w{};
 
   MARVIN_HOST_DEVICE Part operator()(Cell cell) const { return partials[cell]; }
 
   MARVIN_HOST_DEVICE void operator()(const Summed<Part>& sum) const {
-    const auto [rows_before, part] = parts_per_row.divide(sum.column);
-    const Slot slot = slots.at[rows_before / kSlotRows];
-    const auto row = static_cast<int>(rows_before % kSlotRows);
-    if (row / unit_channels >= slot.units || part * kFilters >= problem.out_channels) return;
-    const auto [plane, tap] = problem.window.taps.positions.divide(slot.first_unit + row / unit_channels);
-    const Index weight = tap * problem.in_channels + plane * unit_channels + row % unit_channels;
-    const Index size = problem.filter_size();
-    for (int i = 0; i < kFilters; ++i) w.put((part * kFilters + i) * size + weight, sum.total[i]);
+    const auto [row, part] = parts_per_row.divide(static_cast<int>(sum.column));
+    const auto [slices_before, part_in_slice] = parts_per_slice.divide(part);
+    const auto [block, slice] = slices.divide(slices_before);
+    const auto [unit, in_unit] = unit_channels.divide(row % kSlotRows);
+    const Slot slot = slots.at[row / kSlotRows];
+    const auto [plane, tap] = taps_per_slice.divide(slot.first_unit + unit);
+    const int filter = (block * parts_per_slice + part_in_slice) * kFilters;
+    const int channel = plane * unit_channels + in_unit;
+    if (unit >= slot.units || channel >= in_channels || filter >= out_channels) return;
+    // The first slice of the gradient meets the last tap in depth.
+    const int weight = ((slices - 1 - slice) * taps_per_slice + tap) * in_channels + channel;
+    for (int i = 0; i < kFilters; ++i)
+      w.put((filter + i) * slices * taps_per_slice * in_channels + weight, sum.total[i]);
   }
 };
 
 inline Slots slots_for(const direct::Patch& x, const Extent& taps) {
-  const auto start = [&](Index unit) { return x.start(unit / taps.positions, taps.point(unit % taps.positions)); };
+  const auto start = [&](Index unit) {
+    return x.start(unit / taps.positions * x.width, taps.point(unit % taps.positions));
+  };
   const Index units = x.planes * taps.positions;
   Slots slots{};
   for (Index unit = 0, taken = 0; unit < units; unit += taken) {
@@ -146,70 +184,88 @@ inline Slots slots_for(const direct::Patch& x, const Extent& taps) {
     }
     // Rows beyond the units are computed too and thrown away. They must not stray far from the patch.
     if (taken * x.width < kSlotRows / kLanes && spacing > 2U * x.line()) taken = 1;
-    if (slots.count + 4 * kGroups >= Slots::kMost) fail("the filters do not fit in registers");
+    if (slots.count + Slots::kSpare >= Slots::kMost) fail("the filters do not fit in registers");
     slots.at[slots.count++] = {start(unit) | (taken > 1 ? spacing : 0) << 16, static_cast<short>(unit),
                                static_cast<short>(taken)};
   }
   return slots;
 }
 
-#endif
-
-// The recipe is the filters that a block takes, and the slots that a warpgroup does.
-inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] const Problem& problem,
-                    Constraints /*constraints*/, [[maybe_unused]] const std::string& recipe) {
-#ifdef __CUDACC__
-  const Index columns = recipe.starts_with("32") ? 32 : 64;
-  const Index per_group = recipe.ends_with("x1") ? 1 : columns == 32 ? 4 : 3;
-  const auto kernel = per_group == 4   ? correlate_tiles<32, 4>
-                      : per_group == 3 ? correlate_tiles<64, 3>
-                      : columns == 32  ? correlate_tiles<32, 1>
-                                       : correlate_tiles<64, 1>;
-  const Window& window = problem.window;
-  direct::Patch x(window.input, problem.in_channels, problem.in_channels, window.taps);
+// With stacked slices, the tiles run through the depth of x, and each meets three slices of y.
+inline Plan build(const Device& device, const Problem& p, Variant variant) {
+  const Window& window = p.window;
+  const bool stacked = variant.slices > 1;
+  const Extent taps(window.taps.shape().with(0, window.taps.size[0] / variant.slices));
+  direct::Patch x(window.input, p.in_channels, p.in_channels / kLanes,
+                  taps.shape().with(0, taps.size[0] + variant.depth - 1));
+  direct::Patch y(window.output, p.out_channels, variant.columns / kLanes, {variant.depth + variant.slices - 1, 1, 1});
   std::copy_n(window.padding, kAxes, x.lead);
-  const direct::Patch y(window.output, problem.out_channels, columns, Extent());
-  const Index spare = hopper::kAlignment + 2 * kLanes * x.line();
-  const Index stages = lesser<Index>(16, (hopper::prepare(device, kernel) - spare) / (x.size() + y.size()));
-  if (stages < 3) fail("the patches do not fit in shared memory");
-  const Index packs = spare + stages * (x.size() + y.size());
-  const Launch launch{x, y, {window.output, problem.items}, slots_for(x, window.taps), stages, nullptr};
-  const Index threads = lesser<Index>(kGroups, divide_up(launch.slots.count, per_group)) * hopper::kGroupThreads;
+  if (stacked) y.lead[0] = variant.slices - 1 - std::exchange(x.lead[0], 0);
+  const direct::Tiling tiling(window.output.shape().with(0, (stacked ? window.input : window.output).size[0]), p.items,
+                              variant.depth);
+  const Slots slots = slots_for(x, taps);
 
-  dim3 blocks(1, divide_up(launch.slots.count, kGroups * per_group), divide_up(problem.out_channels, columns));
-  blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / (blocks.y * blocks.z), 1, launch.tiling.count);
-  const Index parts_per_row = blocks.z * columns / AddBlocks::kFilters;
-  SumPlan sums({blocks.x, parts_per_row * launch.slots.count * kSlotRows}, device);
+  const Index all_groups = divide_up(slots.count, variant.slots_per_group);
+  dim3 blocks(1, divide_up(all_groups, variant.groups), divide_up(p.out_channels, variant.columns));
+  blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / (blocks.y * blocks.z), 1, tiling.count);
+  const Index threads = divide_up(all_groups, blocks.y) * hopper::kGroupThreads + 32;
+  const int spare = hopper::kAlignment + 2 * kLanes * x.line();
+  const int stage_size = x.size() + y.size();
+  const auto room = static_cast<int>((hopper::prepare(device, variant.kernel) - spare) / stage_size);
+  if (room < 3) fail("the patches do not fit in shared memory");
+  const int stages = std::min({16, room, static_cast<int>(divide_up(tiling.count, blocks.x))});
+  const Launch launch{x,      y,     x.size(), x.line(), x.slice(), stage_size, x.count() + y.count(),
+                      tiling, slots, stages,   nullptr};
+
+  const Index parts_per_slice = variant.columns / AddBlocks::kFilters;
+  const AddBlocks add{slots,
+                      blocks.z * variant.slices * parts_per_slice,
+                      parts_per_slice,
+                      variant.slices,
+                      Index{taps.positions},
+                      x.width * kLanes,
+                      static_cast<int>(p.in_channels),
+                      static_cast<int>(p.out_channels)};
+  SumPlan sums({blocks.x, Index{add.parts_per_row} * slots.count * kSlotRows}, device);
   sums.chunks = 1;  // So it needs no partial sums of its own.
   const auto run = [=](const Queue& queue, const Operands& operands, char* workspace) {
     Launch bound = launch;
-    bound.x.point_at(operands.x, problem.items);
-    bound.y.point_at(operands.y, problem.items);
+    bound.x.point_at(operands.x, p.items);
+    bound.y.point_at(operands.y, p.items);
     bound.partials = reinterpret_cast<float*>(workspace);
-    kernel<<<blocks, threads, packs * sizeof(uint4), queue.stream>>>(bound);
+    variant.kernel<<<blocks, threads, (spare + stages * stage_size) * sizeof(uint4), queue.stream>>>(bound);
     check_launch();
-    const AddBlocks add{problem,
-                        launch.slots,
-                        x.width * kLanes,
-                        parts_per_row,
-                        reinterpret_cast<const AddBlocks::Part*>(workspace),
-                        Out{operands.w, {}, false, problem.epilogue.accumulate}};
-    launch_sums<4>(queue, sums, static_cast<AddBlocks::Part*>(nullptr), nullptr, add, add);
+    AddBlocks last = add;
+    last.partials = reinterpret_cast<const AddBlocks::Part*>(workspace);
+    last.w = {operands.w, {}, false, p.epilogue.accumulate};
+    launch_sums<4>(queue, sums, static_cast<AddBlocks::Part*>(nullptr), nullptr, last, last);
   };
-  return {recipe, sums.grid.count() * Index{sizeof(AddBlocks::Part)}, run};
-#else
-  fail("this build has no GPU code");
+  return {.workspace = sums.grid.count() * Index{sizeof(AddBlocks::Part)}, .run = run, .awaits_inputs = true};
+}
+
+template <int kColumns, int kSlices, int kSlotsPerGroup>
+Variant variant(int depth, int groups = most_groups(kColumns * kSlices * kSlotsPerGroup)) {
+  return {kColumns, kSlices, kSlotsPerGroup, groups, depth, correlate_tiles<kColumns, kSlices, kSlotsPerGroup>};
+}
+
 #endif
+
+inline std::vector<Engine::Draft> drafts([[maybe_unused]] const Device& device, [[maybe_unused]] const Problem& given) {
+  std::vector<Engine::Draft> found;
+#ifdef __CUDACC__
+  const Problem p = direct::in_whole_tiles(given);
+  if (!direct::suits(device, p) || p.unknown != Unknown::Filter) return found;
+  const int depth = lesser<int>(2, p.window.output.size[0]);
+  std::vector variants{variant<32, 1, 4>(1), variant<32, 1, 1>(depth), variant<32, 1, 1>(depth, 2)};
+  if (p.out_channels > 32)
+    variants.insert(variants.end(), {variant<64, 1, 3>(1), variant<64, 1, 1>(1), variant<64, 1, 1>(1, 2)});
+  for (int deep = 1; p.window.taps.size[0] == direct::kStacked && deep <= 4; deep *= 2)
+    variants.push_back(variant<32, direct::kStacked, 1>(deep));
+  for (const Variant& chosen : variants) found.emplace_back([=, &device] { return build(device, p, chosen); });
+#endif
+  return found;
 }
 
-inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
-  std::vector<Engine::Draft> drafts;
-  if (!direct::suits(device, problem) || problem.unknown != Unknown::Filter) return drafts;
-  for (const char* recipe : {"32x4", "64x3", "32x1", "64x1"})
-    drafts.emplace_back([=, &device] { return restore(device, problem, constraints, recipe); });
-  return drafts;
-}
-
-inline constexpr Engine kEngine{"direct_filter", propose, restore};
+inline constexpr Engine kEngine = Enumerated<drafts>::named("direct_filter");
 
 }  // namespace marvin::direct_filter

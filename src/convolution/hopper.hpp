@@ -9,9 +9,17 @@
 #define MARVIN_HAS_WARPGROUPS 0
 #endif
 
+#if DATATYPE == 0
+#define MARVIN_FACTOR_TYPES ".f16.f16"
+#else
+#define MARVIN_FACTOR_TYPES ".bf16.bf16"
+#endif
+
 namespace marvin::hopper {
 
 inline constexpr int kGroupThreads = 128;
+
+inline bool is_available(const Device& device) { return kMixedPrecision && device.properties().major == 9; }
 
 // Swizzled data starts at a multiple of this many packs. The first such stretch of shared memory holds the barriers.
 inline constexpr int kAlignment = 64;
@@ -36,14 +44,19 @@ MARVIN_HOST_DEVICE constexpr std::uint64_t across_packs(int width, unsigned to_n
 
 #ifdef __CUDACC__
 
-// Lets a kernel have all of a multiprocessor's shared memory, and returns that in packs. Where the instructions are
-// missing a kernel is empty, which its launch bounds tell.
+// Where the instructions are missing a kernel is empty, which its launch bounds tell.
 template <class Kernel>
-Index prepare(const Device& device, Kernel kernel) {
+void require(Kernel kernel) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   if (attributes.maxThreadsPerBlock < kGroupThreads) fail("this build has no code for sm_90a");
-  const auto bytes = static_cast<int>(device.properties().sharedMemPerBlockOptin - attributes.sharedSizeBytes);
+}
+
+// Lets a kernel have all of a multiprocessor's shared memory, and returns that in packs.
+template <class Kernel>
+Index prepare(const Device& device, Kernel kernel) {
+  require(kernel);
+  const auto bytes = static_cast<int>(device.properties().sharedMemPerBlockOptin);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "loading a kernel");
   return bytes / Index{sizeof(uint4)};
 }
@@ -61,6 +74,9 @@ __device__ inline unsigned pack_address(const void* shared) {
   return static_cast<unsigned>(__cvta_generic_to_shared(shared)) / 16;
 }
 
+// Through a shuffle, so that the compiler keeps the value in a register instead of working it out again in a loop.
+__device__ inline int kept(int value) { return __shfl_sync(0xffffffffU, value, threadIdx.x % 32); }
+
 // Starts copying a pack, or zeros, to shared memory.
 __device__ inline void fetch(unsigned target, const void* source, bool real) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target * 16), "l"(source), "r"(real ? 16 : 0)
@@ -70,16 +86,19 @@ __device__ inline void fetch(unsigned target, const void* source, bool real) {
 // Ends this thread's copies and stores, and shows them to the tensor cores. A barrier must follow.
 __device__ inline void publish() { asm volatile("cp.async.wait_all;\nfence.proxy.async.shared::cta;" ::: "memory"); }
 
-// A barrier in one pack of shared memory, whose phase ends when the copy engine has delivered the bytes expected.
+// A barrier in one pack of shared memory, whose phase ends when its callers have arrived and the copy engine has
+// delivered what they expect.
 struct Arrival {
   unsigned address;
 
   __device__ explicit Arrival(int index) : address((pack_address(shared_memory()) + index) * 16) {}
 
   // publish() and a barrier must follow.
-  __device__ void initialise() const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address) : "memory");
+  __device__ void initialise(int callers = 1) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(callers) : "memory");
   }
+
+  __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
   __device__ void expect(int packs) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(packs * 16) : "memory");
@@ -93,16 +112,38 @@ struct Arrival {
   }
 };
 
-__device__ inline void commit() {
-  asm volatile("wgmma.fence.sync.aligned;\nwgmma.commit_group.sync.aligned;" ::: "memory");
-}
+// Stages that one thread fills and some warps empty, in turn. Each side keeps its own place in the ring.
+struct Ring {
+  int first;  // Two barriers for each stage start here.
+  int stages;
+  int stage = 0;
+  int round = 0;
+
+  __device__ Ring(int first_barrier, int count) : first(first_barrier), stages(count) {}
+
+  __device__ Arrival filled() const { return Arrival(first + 2 * stage); }
+  __device__ Arrival emptied() const { return Arrival(first + 2 * stage + 1); }
+  __device__ void await_full() const { filled().await(round); }
+  __device__ void await_empty() const { emptied().await(round + 1); }  // A new barrier passes for the phase before.
+
+  __device__ void advance() {
+    if (++stage == stages) stage = 0, ++round;
+  }
+
+  // One whole warp calls this.
+  __device__ void initialise(int emptying_warps) const {
+    const int lane = threadIdx.x % 32;
+    if (lane < 2 * stages) Arrival(first + lane).initialise(lane % 2 == 0 ? 1 : emptying_warps);
+  }
+};
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kBatchesLeft = 0>
 __device__ void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kBatchesLeft) : "memory");
 }
-
-__device__ inline void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 
 // A 64 by kColumns block of sums, spread over a warpgroup. Of every 8 columns a thread has 2, in rows lane / 4 and
 // 8 more of its warp's 16.
@@ -116,38 +157,37 @@ struct Sums {
     for (float& sum : at) asm volatile("" : "+f"(sum)::"memory");
   }
 
-#if DATATYPE == 0
-#define MARVIN_TYPES ".f32.f16.f16 "
-#else
-#define MARVIN_TYPES ".f32.bf16.bf16 "
-#endif
 #define MARVIN_FOUR(i) "+f"(at[i]), "+f"(at[(i) + 1]), "+f"(at[(i) + 2]), "+f"(at[(i) + 3])
 #define MARVIN_SIXTEEN(i) MARVIN_FOUR(i), MARVIN_FOUR((i) + 4), MARVIN_FOUR((i) + 8), MARVIN_FOUR((i) + 12)
+#define MARVIN_PRODUCT(columns) "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32" MARVIN_FACTOR_TYPES " "
+#define MARVIN_FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define MARVIN_FIRST_32 MARVIN_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define MARVIN_FIRST_48 MARVIN_FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 
-  // A product over 16 terms, of operands that are both along_packs() or, if kAcross, both across_packs().
+  // Adds a product over 16 terms, of operands that are both along_packs() or, if kAcross, both across_packs().
   template <int kAcross = 0>
-  __device__ void add(std::uint64_t a, std::uint64_t b, bool to_earlier) {
+  __device__ void add(std::uint64_t a, std::uint64_t b) {
     if constexpr (kColumns == 32) {
-      asm volatile(
-          "{.reg .pred p; setp.ne.b32 p, %19, 0; wgmma.fence.sync.aligned;\n"
-          "wgmma.mma_async.sync.aligned.m64n32k16" MARVIN_TYPES
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17, p, 1, 1, %18, %18;}"
-          : MARVIN_SIXTEEN(0)
-          : "l"(a), "l"(b), "n"(kAcross), "r"(+to_earlier));
+      asm volatile(MARVIN_PRODUCT(32) "{" MARVIN_FIRST_16 "}, %16, %17, 1, 1, 1, %18, %18;"
+                   : MARVIN_SIXTEEN(0)
+                   : "l"(a), "l"(b), "n"(kAcross));
+    } else if constexpr (kColumns == 64) {
+      asm volatile(MARVIN_PRODUCT(64) "{" MARVIN_FIRST_32 "}, %32, %33, 1, 1, 1, %34, %34;"
+                   : MARVIN_SIXTEEN(0), MARVIN_SIXTEEN(16)
+                   : "l"(a), "l"(b), "n"(kAcross));
     } else {
-      asm volatile(
-          "{.reg .pred p; setp.ne.b32 p, %35, 0; wgmma.fence.sync.aligned;\n"
-          "wgmma.mma_async.sync.aligned.m64n64k16" MARVIN_TYPES
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,"
-          "%26,%27,%28,%29,%30,%31}, %32, %33, p, 1, 1, %34, %34;}"
-          : MARVIN_SIXTEEN(0), MARVIN_SIXTEEN(16)
-          : "l"(a), "l"(b), "n"(kAcross), "r"(+to_earlier));
+      asm volatile(MARVIN_PRODUCT(96) "{" MARVIN_FIRST_48 "}, %48, %49, 1, 1, 1, %50, %50;"
+                   : MARVIN_SIXTEEN(0), MARVIN_SIXTEEN(16), MARVIN_SIXTEEN(32)
+                   : "l"(a), "l"(b), "n"(kAcross));
     }
   }
 
-#undef MARVIN_TYPES
 #undef MARVIN_FOUR
 #undef MARVIN_SIXTEEN
+#undef MARVIN_PRODUCT
+#undef MARVIN_FIRST_16
+#undef MARVIN_FIRST_32
+#undef MARVIN_FIRST_48
 };
 
 #endif

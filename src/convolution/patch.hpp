@@ -11,58 +11,82 @@ namespace marvin::direct {
 
 inline constexpr int kSide = 8;
 
-inline bool is_available(const Device& device) { return kMixedPrecision && device.properties().major == 9; }
+// With three taps in depth, one product serves three slices of the output at once. A product of 96 columns keeps the
+// tensor cores busy, where three of 32 wait for shared memory.
+inline constexpr int kStacked = 3;
 
 inline bool suits(const Device& device, const Geometry& g) {
-  return is_available(device) && g.groups == 1 && g.window.has_unit_stride() && !g.window.is_dilated() &&
-         g.window.output.positions > 1 && g.window.taps.positions * greater(g.in_channels, g.out_channels) <= 1 << 14 &&
+  return hopper::is_available(device) && g.groups == 1 && g.window.has_unit_stride() && !g.window.is_dilated() &&
+         g.out_rows() >= kSide * kSide && g.window.taps.positions * greater(g.in_channels, g.out_channels) <= 1 << 14 &&
          greater(g.in_rows() * g.in_channels, g.out_rows() * g.out_channels) <= INT32_MAX;
 }
 
+// Where no position has neighbours, all can be lined up to fill whole tiles.
+inline Problem in_whole_tiles(Problem p) {
+  if (!p.window.is_pointwise() || p.out_rows() % kSide != 0 || p.epilogue.pool_depth > 0) return p;
+  const Extent lines({p.out_rows() / kSide, kSide});
+  p.window = {lines, lines, Extent()};
+  p.items = 1;
+  return p;
+}
+
+struct Corner {
+  int item;
+  int z;
+  int y;
+  int x;
+};
+
+// Tiles of `depth` by 8 by 8 positions.
 struct Tiling {
-  Extent covered;
-  Extent tiles;
-  Index count = 0;
+  AxisDivisor along[kAxes];
+  int depth = 1;
+  int count = 0;
 
   Tiling() = default;
-  Tiling(const Extent& extent, Index items)
-      : covered(extent),
-        tiles({extent.size[0], divide_up(extent.size[1], kSide), divide_up(extent.size[2], kSide)}),
-        count(items * tiles.positions) {}
+  Tiling(const Shape& size, Index items, Index slices)
+      : along{divide_up(size[0], slices), divide_up(size[1], kSide), divide_up(size[2], kSide)},
+        depth(static_cast<int>(slices)),
+        count(static_cast<int>(items) * along[0] * along[1] * along[2]) {}
 
-  MARVIN_HOST_DEVICE Point corner(Index tile) const {
-    const Point point = tiles.point(tile);
-    return {point.item, {point.at[0], point.at[1] * kSide, point.at[2] * kSide}};
+  MARVIN_HOST_DEVICE Corner corner(int tile) const {
+    const auto [line, x] = along[2].divide(tile);
+    const auto [slab, y] = along[1].divide(line);
+    const auto [item, z] = along[0].divide(slab);
+    return {item, z * depth, y * kSide, x * kSide};
   }
 };
 
-// Planes of cells, each cell with `width` of its packs. Addresses and sizes count packs.
+// Planes of cells, each cell with `width` of its packs, and zeros beyond the last. Addresses and sizes count packs.
 struct Patch {
   CUtensorMap map{};
   Extent source;
   Index channels = 0;
   Extent cells;
   int lead[kAxes] = {};  // How far before its tile it starts.
-  AxisDivisor width;
+  int width = 1;
   int planes = 0;
   int plane = 0;
-  int packs = 0;  // Of one cell, in all planes.
+  bool by_lines = false;  // The copy engine's time goes by rows, so cells of one pack are fetched a line at a time.
 
   Patch() = default;
-  Patch(const Extent& tensor, Index all_channels, Index fetched_channels, const Extent& taps)
+  Patch(const Extent& tensor, Index all_channels, Index fetched_packs, const Shape& reach)
       : source(tensor),
         channels(all_channels),
-        cells({taps.size[0], taps.size[1] + kSide - 1, taps.size[2] + kSide - 1}),
-        width(std::gcd(fetched_channels / kLanes, 8)),
-        planes(static_cast<int>(fetched_channels / kLanes / width)),
+        cells({reach[0], reach[1] + kSide - 1, reach[2] + kSide - 1}),
+        width(fetched_packs <= 8            ? std::bit_ceil<unsigned>(fetched_packs)
+              : (fetched_packs - 1) % 8 < 4 ? 4
+                                            : 8),
+        planes(static_cast<int>(divide_up(fetched_packs, width))),
         plane(static_cast<int>(round_up(cells.positions, 8) * width)),
-        packs(planes * width) {}
+        by_lines(channels == kLanes && width == 1 && cells.size[2] * kLanes <= 256) {}
 
-  MARVIN_HOST_DEVICE int size() const { return (plane * planes + hopper::kAlignment - 1) & -hopper::kAlignment; }
-  MARVIN_HOST_DEVICE int count() const { return static_cast<int>(cells.positions) * packs; }
-  MARVIN_HOST_DEVICE int line() const { return cells.size[2] * width; }
-  unsigned start(Index plane_index, const Point& tap) const {
-    return static_cast<unsigned>(plane_index * plane + cells.row(tap) * width);
+  int size() const { return static_cast<int>(round_up(Index{plane} * planes, hopper::kAlignment)); }
+  int count() const { return static_cast<int>(cells.positions) * planes * width; }
+  int line() const { return cells.size[2] * width; }
+  int slice() const { return cells.size[1] * line(); }
+  unsigned start(Index pack, const Point& tap) const {
+    return static_cast<unsigned>(pack / width * plane + cells.row(tap) * width + pack % width);
   }
 
   // Describes the tensor to the copy engine, which fills what lies outside it with zeros.
@@ -71,8 +95,9 @@ struct Patch {
     void* encode = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault),
           "asking the driver for tensor maps");
-    const Shape sizes{channels, source.size[2], source.size[1], source.size[0], items};
-    const Shape box{Index{width} * kLanes, cells.size[2], cells.size[1], cells.size[0], 1};
+    Shape sizes{channels, source.size[2], source.size[1], source.size[0], items};
+    Shape box{Index{width} * kLanes, cells.size[2], cells.size[1], cells.size[0], 1};
+    if (by_lines) sizes[0] *= std::exchange(sizes[1], 1), box[0] *= std::exchange(box[1], 1);
     const std::vector<cuuint64_t> tensor_sizes(sizes.begin(), sizes.end());
     const std::vector<cuuint32_t> box_sizes(box.begin(), box.end());
     const std::vector<cuuint32_t> steps(kRank, 1);
@@ -89,16 +114,19 @@ struct Patch {
   }
 
 #if MARVIN_HAS_WARPGROUPS
+  __device__ void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
   // One thread calls this.
-  __device__ void fetch(const Point& tile, int first_channel, unsigned buffer, hopper::Arrival arrival) const {
+  __device__ void fetch(const Corner& tile, int first_channel, unsigned buffer, hopper::Arrival arrival) const {
+    const int x = tile.x - lead[2];
+#pragma unroll 1
     for (int i = 0; i < planes; ++i) {
       asm volatile(
           "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, "
           "%6}], [%7];"
           :
-          : "r"((buffer + i * plane) * 16), "l"(&map), "r"(first_channel + i * width * kLanes),
-            "r"(tile.at[2] - lead[2]), "r"(tile.at[1] - lead[1]), "r"(tile.at[0] - lead[0]),
-            "r"(static_cast<int>(tile.item)), "r"(arrival.address)
+          : "r"((buffer + i * plane) * 16), "l"(&map), "r"(by_lines ? x * kLanes : first_channel + i * width * kLanes),
+            "r"(by_lines ? 0 : x), "r"(tile.y - lead[1]), "r"(tile.z - lead[0]), "r"(tile.item), "r"(arrival.address)
           : "memory");
     }
   }

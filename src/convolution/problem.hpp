@@ -35,10 +35,14 @@ struct Epilogue {
   bool accumulate = false;  // Adds what was there.
   bool addend = false;
   bool bias = false;
-  bool rectify = false;
+  Rectifier rectifier = Rectifier::None;
   bool gate = false;  // Zero where the gate is not positive: the gradient of a ReLU.
 
-  bool is_more_than_accumulate() const { return addend || bias || rectify || gate; }
+  // If not 0, only the maxima of windows of this depth by 2 by 2 cells are needed. A plan may ignore that.
+  int pool_depth = 0;
+
+  bool rectifies() const { return rectifier != Rectifier::None; }
+  bool is_more_than_accumulate() const { return addend || bias || rectifies() || gate; }
 };
 
 struct Problem : Geometry {
@@ -59,6 +63,12 @@ struct Problem : Geometry {
     return window.taps.positions * (unknown == Unknown::Output ? group_in() : group_out());
   }
 
+  // What the epilogue's pooling does.
+  Window pooling() const {
+    const Shape taps{epilogue.pool_depth, 2, 2};
+    return WindowSettings{taps, taps}.over(window.output.shape(), WindowSettings::Sizing::RoundDown);
+  }
+
   std::string key() const {
     const Epilogue& e = epilogue;
     return text(unknown == Unknown::Output  ? "output "
@@ -66,7 +76,8 @@ struct Problem : Geometry {
                                             : "filter ",
                 items, 'x', in_channels, "->", out_channels, '/', groups, ' ', window,
                 e.accumulate ? " accumulate" : "", e.addend ? " addend" : "", e.bias ? " bias" : "",
-                e.rectify ? " rectify" : "", e.gate ? " gate" : "");
+                e.rectifies() ? " rectify" : "", e.rectifier == Rectifier::ReLU6 ? " to 6" : "", e.gate ? " gate" : "",
+                e.pool_depth > 0 ? text(" pool ", e.pool_depth) : "");
   }
 };
 
@@ -78,6 +89,8 @@ struct OperandsOf {
   Pointer bias{};
   Pointer addend{};
   Pointer gate{};
+  Pointer pooled{};
+  Pointer winners{};  // Of the pooling, if backward needs them.
 
   MARVIN_HOST_DEVICE Pointer result(Unknown unknown) const {
     return unknown == Unknown::Output ? y : unknown == Unknown::Input ? x : w;
@@ -86,26 +99,68 @@ struct OperandsOf {
 
 using Operands = OperandsOf<StorageT*>;
 
-// Applies the epilogue to one pack of the result, after any accumulation.
-MARVIN_HOST_DEVICE inline Pack finished(Pack values, Cell cell, const Epilogue& epilogue, const Operands& operands) {
-  if (epilogue.addend) values += load_pack(operands.addend, cell.index);
-  if (epilogue.bias) values += load_pack(operands.bias, cell.column);
-  if (epilogue.rectify) MARVIN_EACH_LANE(lane) values[lane] = greater<ComputeT>(values[lane], 0);
-  return epilogue.gate ? gated_by(load_pack(operands.gate, cell.index), values) : values;
-}
+// An epilogue with its operands. Those that it does not use are null.
+struct Finish {
+  StorageT* result = nullptr;
+  const StorageT* earlier = nullptr;
+  const StorageT* addend = nullptr;
+  const StorageT* bias = nullptr;
+  const StorageT* gate = nullptr;
+  Rectifier rectifier = Rectifier::None;
 
-// What the pack at `cell` of the result becomes, given the sum of its products.
-MARVIN_HOST_DEVICE inline Pack completed(const Problem& p, const Operands& operands, Cell cell, Pack sum) {
-  if (p.epilogue.accumulate) sum += load_pack(operands.result(p.unknown), cell.index);
-  return finished(sum, cell, p.epilogue, operands);
-}
+  static Finish of(const Problem& p, const Operands& operands) {
+    const auto used = [](bool is_used, const StorageT* operand) { return is_used ? operand : nullptr; };
+    const Epilogue& e = p.epilogue;
+    return {operands.result(p.unknown),      used(e.accumulate, operands.result(p.unknown)),
+            used(e.addend, operands.addend), used(e.bias, operands.bias),
+            used(e.gate, operands.gate),     e.rectifier};
+  }
+
+  // Turns sums of products into the result's `packs`, which lie in `columns`. Several at once overlap their loads.
+  template <class Offset, int kCount>
+  MARVIN_HOST_DEVICE void apply(Pack (&sums)[kCount], const Offset (&packs)[kCount],
+                                const Offset (&columns)[kCount]) const {
+    const auto for_each = [&](bool used, const auto& change) {
+      if (!used) return;
+      MARVIN_UNROLL
+      for (int i = 0; i < kCount; ++i) change(i);
+    };
+    const auto with = [&](const StorageT* operand, const Offset* places, const auto& change) {
+      StoredPack<StorageT> loaded[kCount];
+      if (!operand) return;
+      for_each(true, [&](int i) { loaded[i] = PackIn{operand}.stored(places[i]); });
+      for_each(true, [&](int i) { change(sums[i], loaded[i].unpacked()); });
+    };
+    const auto add = [](Pack& sum, const Pack& more) { sum += more; };
+    with(earlier, packs, add);
+    with(addend, packs, add);
+    with(bias, columns, add);
+    for_each(rectifier == Rectifier::ReLU, [&](int i) { sums[i] = rectified(sums[i], Rectifier::ReLU); });
+    for_each(rectifier == Rectifier::ReLU6, [&](int i) { sums[i] = rectified(sums[i], Rectifier::ReLU6); });
+    with(gate, packs, [](Pack& sum, const Pack& output) { sum = gated_by(output, sum); });
+  }
+
+  MARVIN_HOST_DEVICE void prefetch(Cell cell) const {
+    for (const StorageT* operand : {earlier, addend, gate}) marvin::prefetch(operand, cell.index);
+    marvin::prefetch(bias, cell.column);
+  }
+
+  MARVIN_HOST_DEVICE Pack applied(Cell cell, const Pack& sum) const {
+    Pack sums[] = {sum};
+    apply<Index, 1>(sums, {cell.index}, {cell.column});
+    return sums[0];
+  }
+
+  MARVIN_HOST_DEVICE void store(Cell cell, const Pack& sum) const { store_pack(result, cell, applied(cell, sum)); }
+};
 
 // One way to compute one problem on the GPU.
 struct Plan {
-  std::string recipe;  // What its engine needs to build it again.
+  std::string recipe{};  // What its engine needs to build it again.
   Index workspace = 0;
   std::function<void(const Queue&, const Operands&, char* workspace)> run{};
   bool awaits_inputs = false;
+  bool pools = false;  // It writes the pooled result instead of the whole.
 };
 
 struct Constraints {
@@ -122,6 +177,33 @@ struct Engine {
   const char* name;
   std::vector<Draft> (*propose)(const Device&, const Problem&, Constraints);
   Plan (*restore)(const Device&, const Problem&, Constraints, const std::string& recipe);
+};
+
+// An engine whose plans are quick to build, so that a plan's place among the drafts is its whole recipe.
+template <std::vector<Engine::Draft> (*kDrafts)(const Device&, const Problem&)>
+struct Enumerated {
+  static std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints /*constraints*/) {
+    std::vector<Engine::Draft> drafts = kDrafts(device, problem);
+    for (std::size_t i = 0; i < drafts.size(); ++i) {
+      drafts[i] = [i, draft = drafts[i]] {
+        Plan plan = draft();
+        plan.recipe = text(i);
+        return plan;
+      };
+    }
+    return drafts;
+  }
+
+  static Plan restore(const Device& device, const Problem& problem, Constraints constraints,
+                      const std::string& recipe) {
+    const std::vector<Engine::Draft> drafts = propose(device, problem, constraints);
+    for (std::size_t i = 0; i < drafts.size(); ++i) {
+      if (recipe == text(i)) return drafts[i]();
+    }
+    fail("there is no such plan");
+  }
+
+  static constexpr Engine named(const char* name) { return {name, propose, restore}; }
 };
 
 }  // namespace marvin

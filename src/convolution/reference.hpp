@@ -49,13 +49,14 @@ inline Grid packs_of(const Problem& p) {
 struct WholeKernel {
   Problem problem;
   Operands operands;
+  Finish finish;
   Index columns;
 
   MARVIN_HOST_DEVICE void operator()(Team team) const {
     const Cell cell{team.row / columns, team.row % columns, team.row};
     Pack sum = partial_sum(problem, operands, cell, team.member, team.size);
     MARVIN_EACH_LANE(lane) sum[lane] = team.sum(sum[lane]);
-    if (team.member == 0) store_pack(operands.result(problem.unknown), cell, completed(problem, operands, cell, sum));
+    if (team.member == 0) finish.store(cell, sum);
   }
 };
 
@@ -63,7 +64,8 @@ inline Plan restore(const Device& /*device*/, const Problem& problem, Constraint
                     const std::string& recipe) {
   return {recipe, 0, [problem](const Queue& queue, const Operands& operands, char* /*workspace*/) {
             const Grid packs = packs_of(problem);
-            launch_teams(queue, {packs.count(), problem.depth()}, WholeKernel{problem, operands, packs.columns});
+            launch_teams(queue, {packs.count(), problem.depth()},
+                         WholeKernel{problem, operands, Finish::of(problem, operands), packs.columns});
           }};
 }
 

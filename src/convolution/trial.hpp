@@ -21,21 +21,29 @@ struct NoiseKernel {
   }
 };
 
-// Packs spread over the result, the first and last among them.
+// Packs spread over the result, the first and last among them. If it is pooled, they make up whole windows.
 struct Samples {
   static constexpr int kCount = 64;
   using Packs = std::array<Pack, kCount>;
 
   Problem problem;
   Operands operands;
-  Grid packs;
+  Finish finish;
+  Window pooling;
+  Grid packs;    // After pooling.
   Index spread;  // The threads that share the products of one sample.
   Pack* found;
 
-  MARVIN_HOST_DEVICE Cell cell(Index sample) const {
+  MARVIN_HOST_DEVICE Index pooled_pack(Index sample) const {
     const Index count = packs.rows * packs.columns;
-    const Index index = sample == 0 ? 0 : sample == 1 ? count - 1 : Random{}.below(count, sample);
-    return {index / packs.columns, index % packs.columns, index};
+    const Index window = sample / pooling.taps.positions;
+    return window == 0 ? 0 : window == 1 ? count - 1 : Random{}.below(count, window);
+  }
+
+  MARVIN_HOST_DEVICE Cell cell(Index sample) const {
+    const Index pack = pooled_pack(sample);
+    const Index row = pooling.input_row(pooling.output.point(pack / packs.columns), pooling.taps.point(sample));
+    return {row, pack % packs.columns, row * packs.columns + pack % packs.columns};
   }
 
   MARVIN_HOST_DEVICE Pack operator()(Cell share) const {
@@ -43,15 +51,17 @@ struct Samples {
   }
 
   MARVIN_HOST_DEVICE void operator()(const Summed<Pack>& sum) const {
-    found[sum.column] = completed(problem, operands, cell(sum.column), sum.total);
+    found[sum.column] = finish.applied(cell(sum.column), sum.total);
   }
 };
 
 struct ReadSamplesKernel {
   Samples samples;
+  bool pooled;
 
   MARVIN_HOST_DEVICE void operator()(Index sample) const {
-    samples.found[sample] = load_pack(samples.operands.result(samples.problem.unknown), samples.cell(sample));
+    samples.found[sample] = pooled ? load_pack(samples.operands.pooled, samples.pooled_pack(sample))
+                                   : load_pack(samples.finish.result, samples.cell(sample));
   }
 };
 
@@ -68,11 +78,12 @@ class Trial {
                  .y = noise(problem.out_rows() * problem.out_channels),
                  .bias = epilogue.bias ? noise(problem.result_columns()) : nullptr,
                  .addend = epilogue.addend ? noise(problem.result_count()) : nullptr,
-                 .gate = epilogue.gate ? noise(problem.result_count()) : nullptr};
+                 .gate = epilogue.gate ? noise(problem.result_count()) : nullptr,
+                 .pooled = epilogue.pool_depth > 0 ? noise(problem.result_count() / 4 + kLanes) : nullptr};
     reset_result();
     const SumPlan plan({samples().spread, Samples::kCount}, device);
     const Memory partials = device.allocate(plan.chunks * Index{sizeof expected_});
-    const Memory arrivals = device.allocate(plan.tiles * Index{sizeof(unsigned)});
+    const Memory arrivals = device.allocate(plan.blocks() * Index{sizeof(unsigned)});
     launch_sums({&device}, plan, reinterpret_cast<Pack*>(partials.get()), reinterpret_cast<unsigned*>(arrivals.get()),
                 samples(), samples());
     device.copy(expected_.data(), found_.get(), sizeof expected_);
@@ -81,20 +92,24 @@ class Trial {
   // Replayed as a graph, so that the host's launch time does not count. One far behind `best` is not timed closely.
   double milliseconds(const Plan& plan, double best) {
     run(plan, {&device_});  // Loads the kernels, which must not happen during capture.
+    const double later = plan.pools ? 0 : pooling_milliseconds();
     const double rough = timed(CudaGraph(device_, chain(plan, 1)));
-    if (rough > 1.5 * best + 0.02) return rough;
+    if (rough > 1.5 * best + 0.02) return rough + later;
     const int repeats = static_cast<int>(std::clamp(0.5 / rough, 1.0, 10.0));
     const CudaGraph graph(device_, chain(plan, repeats));
-    return std::min({timed(graph), timed(graph), timed(graph)}) / repeats;
+    return std::min({timed(graph), timed(graph), timed(graph)}) / repeats + later;
   }
 
   bool is_right(const Plan& plan, Constraints constraints) {
-    if (problem_.epilogue.rectify && !passes_nan_on(plan)) return false;
+    if (problem_.epilogue.rectifies() && !passes_nan_on(plan)) return false;
     const Samples::Packs actual = sampled_result(plan, operands_);
     double error = 0;
     double size = 0;
+    const int window = plan.pools ? 4 * problem_.epilogue.pool_depth : 1;
     for (int i = 0; i < Samples::kCount * kLanes; ++i) {
-      const double wanted = expected_[i / kLanes][i % kLanes];
+      double wanted = expected_[i / kLanes][i % kLanes];
+      for (int tap = 0; tap < window; ++tap)
+        wanted = greater<double>(wanted, expected_[i / kLanes / window * window + tap][i % kLanes]);
       error += std::pow(actual[i / kLanes][i % kLanes] - wanted, 2);
       size += wanted * wanted;
     }
@@ -107,10 +122,17 @@ class Trial {
   }
 
  private:
+  // What a plan that does not pool leaves to the next step: a launch, and a pass over the result.
+  double pooling_milliseconds() const {
+    if (problem_.epilogue.pool_depth == 0) return 0;
+    return 0.002 +
+           1.25 * static_cast<double>(problem_.result_count() * sizeof(StorageT)) / device_.bytes_per_millisecond();
+  }
+
   Samples::Packs sampled_result(const Plan& plan, const Operands& operands) {
     reset_result();
     plan.run({&device_}, operands, workspace_.get());
-    launch_each({&device_}, {Samples::kCount}, ReadSamplesKernel{samples()});
+    launch_each({&device_}, {Samples::kCount}, ReadSamplesKernel{samples(), plan.pools});
     Samples::Packs actual;
     device_.copy(actual.data(), found_.get(), sizeof actual);
     return actual;
@@ -142,14 +164,22 @@ class Trial {
   }
 
   Samples samples() const {
-    return {problem_, operands_, reference::packs_of(problem_), lesser<Index>(problem_.depth(), 4096),
+    const Window pooling = problem_.epilogue.pool_depth > 0 ? problem_.pooling() : Window{};
+    Grid packs = reference::packs_of(problem_);
+    packs.rows = packs.rows / pooling.input.positions * pooling.output.positions;
+    return {problem_,
+            operands_,
+            Finish::of(problem_, operands_),
+            pooling,
+            packs,
+            lesser<Index>(problem_.depth(), 4096),
             reinterpret_cast<Pack*>(found_.get())};
   }
 
   void run(const Plan& plan, const Queue& queue) const { plan.run(queue, operands_, workspace_.get()); }
 
   std::vector<CudaGraph::Task> chain(const Plan& plan, int repeats) const {
-    return CudaGraph::chain({[&](const Queue& queue) { run(plan, queue); }, {}, plan.awaits_inputs}, repeats);
+    return CudaGraph::chain({[&](const Queue& queue) { run(plan, queue); }, {}, plan.awaits_inputs, true}, repeats);
   }
 
   double timed(const CudaGraph& graph) {

@@ -7,21 +7,19 @@
 #include "../net/options.hpp"
 #include "cublas.hpp"
 #include "cudnn.hpp"
+#include "depthwise.hpp"
 #include "direct.hpp"
 #include "direct_filter.hpp"
 #include "plan_cache.hpp"
+#include "small.hpp"
 #include "trial.hpp"
 
 namespace marvin {
 
 struct EpilogueKernel {
-  Epilogue epilogue;
-  Operands operands;
-  StorageT* result;
+  Finish finish;
 
-  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
-    store_pack(result, cell, finished(load_pack(result, cell), cell, epilogue, operands));
-  }
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const { finish.store(cell, load_pack(finish.result, cell)); }
 };
 
 class Tuner {
@@ -71,8 +69,9 @@ class Tuner {
   }
 
  private:
-  static constexpr std::array<const Engine*, 5> kEngines{&cublas::kEngine, &cudnn::kEngine, &direct::kEngine,
-                                                         &direct_filter::kEngine, &reference::kEngine};
+  static constexpr std::array kEngines{&cublas::kEngine,        &cudnn::kEngine, &direct::kEngine,
+                                       &direct_filter::kEngine, &small::kEngine, &depthwise::kEngine,
+                                       &reference::kEngine};
 
   struct Candidate : Choice {
     Engine::Draft draft;
@@ -122,11 +121,11 @@ class Tuner {
 
   static Choice with_epilogue(const Problem& problem, Choice choice) {
     if (choice.fused) return choice;
-    choice.plan.awaits_inputs = false;
     choice.plan.run = [problem, bare = choice.plan.run](const Queue& queue, const Operands& operands, char* workspace) {
       bare(queue, operands, workspace);
-      launch_each(queue, reference::packs_of(problem),
-                  EpilogueKernel{problem.epilogue, operands, operands.result(problem.unknown)});
+      Finish rest = Finish::of(problem, operands);
+      rest.earlier = nullptr;
+      launch_each(queue, reference::packs_of(problem), EpilogueKernel{rest});
     };
     return choice;
   }
@@ -149,7 +148,9 @@ class Tuner {
   void propose(Contest& contest) const {
     for (const bool fused : {true, false}) {
       for (const Engine* engine : kEngines) {
-        if (engine == &reference::kEngine) continue;
+        // Our own engines always gain by fusing.
+        if (engine == &reference::kEngine || (!fused && engine != &cublas::kEngine && engine != &cudnn::kEngine))
+          continue;
         attempt([&] {
           for (Engine::Draft& draft : engine->propose(device_, part_for_engine(contest.problem, fused), constraints_)) {
             contest.candidates.push_back({{engine, fused}, std::move(draft)});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <vector>
 
@@ -13,8 +14,9 @@ class CudaGraph {
  public:
   struct Task {
     std::function<void(const Queue&)> launch;
-    std::vector<int> after;      // Earlier tasks that must end first.
-    bool awaits_inputs = false;  // It is one kernel that calls await_inputs(), so it may start early.
+    std::vector<int> after;            // Earlier tasks that must end first.
+    bool awaits_inputs = false;        // It is a chain of kernels that call await_inputs(), so each may start early.
+    bool weights_are_settled = false;  // The last of the earlier tasks does not write them.
   };
 
   CudaGraph(const Device& device, const std::vector<Task>& tasks) {
@@ -59,7 +61,7 @@ class CudaGraph {
       Nodes before;
       for (const int earlier : task.after) before.insert(before.end(), ends[earlier].begin(), ends[earlier].end());
       continue_after(queue.stream, before);
-      task.launch(queue);
+      task.launch({queue.device, queue.stream, task.weights_are_settled});
       ends.push_back(latest_nodes(queue.stream));
     }
     Nodes all;
@@ -91,22 +93,40 @@ class CudaGraph {
     return Graph(graph);
   }
 
-  // Turns the edge from the task's latest predecessor into a programmatic one, which hides the launch latency.
+  // Loosens the edges between the task's kernels, and the one from its latest predecessor.
   static void let_start_early(cudaGraph_t graph, const std::vector<Task>& tasks, const std::vector<Nodes>& ends,
                               std::size_t task) {
     const std::vector<int>& after = tasks[task].after;
-    if (after.empty() || ends[task].size() != 1) return;
-    const Nodes& from = ends[*std::max_element(after.begin(), after.end())];
+    if (ends[task].size() != 1) return;
+    const Nodes latest = after.empty() ? Nodes() : ends[*std::max_element(after.begin(), after.end())];
+    cudaGraphNode_t node = ends[task].front();
+    for (Nodes before = dependencies(node); before.size() == 1 && before != latest; before = dependencies(node)) {
+      loosen(graph, before.front(), node);
+      node = before.front();
+    }
+    if (latest.size() == 1) loosen(graph, latest.front(), node);
+  }
+
+  // At most two.
+  static Nodes dependencies(cudaGraphNode_t node) {
+    std::size_t count = 2;
+    Nodes nodes(count);
+    std::array<cudaGraphEdgeData, 2> edges{};
+    check(MARVIN_WITH_EDGES(cudaGraphNodeGetDependencies, v2)(node, nodes.data(), edges.data(), &count),
+          "reading a graph");
+    nodes.resize(lesser(count, nodes.size()));
+    return nodes;
+  }
+
+  // A programmatic edge hides the launch latency.
+  static void loosen(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to) {
     cudaGraphNodeType type{};
-    if (from.size() != 1 || cudaGraphNodeGetType(from[0], &type) != cudaSuccess || type != cudaGraphNodeTypeKernel)
-      return;
+    if (cudaGraphNodeGetType(from, &type) != cudaSuccess || type != cudaGraphNodeTypeKernel) return;
     cudaGraphEdgeData edge{};
     edge.from_port = cudaGraphKernelNodePortProgrammatic;
     edge.type = cudaGraphDependencyTypeProgrammatic;
-    check(MARVIN_WITH_EDGES(cudaGraphRemoveDependencies, v2)(graph, from.data(), ends[task].data(), nullptr, 1),
-          "removing a graph's edge");
-    check(MARVIN_WITH_EDGES(cudaGraphAddDependencies, v2)(graph, from.data(), ends[task].data(), &edge, 1),
-          "adding a graph's edge");
+    check(MARVIN_WITH_EDGES(cudaGraphRemoveDependencies, v2)(graph, &from, &to, nullptr, 1), "removing a graph's edge");
+    check(MARVIN_WITH_EDGES(cudaGraphAddDependencies, v2)(graph, &from, &to, &edge, 1), "adding a graph's edge");
   }
 
   Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;

@@ -105,6 +105,16 @@ class Device {
   const cudaDeviceProp& properties() const { return properties_; }
   std::string name() const { return is_gpu() ? properties_.name : "CPU"; }
 
+  // The nominal rates of a GPU.
+  double kilohertz(cudaDeviceAttr clock = cudaDevAttrClockRate) const {
+    int rate = 0;
+    check(cudaDeviceGetAttribute(&rate, clock, id_), "reading the GPU's clocks");
+    return rate;
+  }
+  double bytes_per_millisecond() const {
+    return kilohertz(cudaDevAttrMemoryClockRate) * properties_.memoryBusWidth / 4;
+  }
+
   // CUDA's current device belongs to the thread.
   void select() const {
     if (is_gpu()) check(cudaSetDevice(id_), "selecting the GPU");
@@ -170,6 +180,7 @@ class Device {
 struct Queue {
   const Device* device;
   cudaStream_t stream = cudaStreamLegacy;
+  bool weights_are_settled = false;  // A kernel that starts early may read them before await_inputs().
 };
 
 // A point in a stream that the host can wait for. On the CPU, work is done by the time that it is marked.

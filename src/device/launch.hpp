@@ -10,6 +10,8 @@
 
 namespace marvin {
 
+inline constexpr int kBlockThreads = 256;
+
 // The extent of a loop. Neighbouring columns should be neighbours in memory.
 struct Grid {
   Index rows;
@@ -35,24 +37,31 @@ struct Team {
   // Every member must call these, and every member gets the result.
   template <class T>
   MARVIN_HOST_DEVICE T sum(T value) const {
-    for (int distance = size / 2; distance > 0; distance /= 2) value += from_partner(value, distance);
-    return value;
+    return combined(value, [](T a, T b) { return a + b; });
   }
 
   template <class T>
   MARVIN_HOST_DEVICE T max(T value) const {
-    for (int distance = size / 2; distance > 0; distance /= 2) value = greater(value, from_partner(value, distance));
-    return value;
+    return combined(value, [](T a, T b) { return greater(a, b); });
   }
 
-  template <class T>
-  MARVIN_HOST_DEVICE T from_partner(T value, [[maybe_unused]] int distance) const {
+  // A team is part of a warp, or a whole block.
+  template <class T, class Combine>
+  MARVIN_HOST_DEVICE T combined(T value, [[maybe_unused]] Combine combine) const {
 #ifdef __CUDA_ARCH__
-    const unsigned members = 0xffffffffU >> (32 - size) << (threadIdx.x % 32 - member);
-    return __shfl_xor_sync(members, value, distance);
-#else
-    return value;
+    const int in_warp = lesser(size, 32);
+    const unsigned members = 0xffffffffU >> (32 - in_warp) << (threadIdx.x % 32 - member % 32);
+    for (int distance = in_warp / 2; distance > 0; distance /= 2)
+      value = combine(value, __shfl_xor_sync(members, value, distance));
+    if (size <= 32) return value;
+    __shared__ T of_warp[kBlockThreads / 32];
+    __syncthreads();
+    if (member % 32 == 0) of_warp[member / 32] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (int warp = 1; warp < kBlockThreads / 32; ++warp) value = combine(value, of_warp[warp]);
 #endif
+    return value;
   }
 };
 
@@ -62,7 +71,6 @@ struct Summed {
   Total total;
 };
 
-inline constexpr int kBlockThreads = 256;
 inline constexpr int kSumBlocksAtOnce = 4;  // On one multiprocessor.
 inline constexpr Index kCellsPerThreadTask = 4096;
 
@@ -84,6 +92,8 @@ struct SumPlan {
     const Index most_useful = divide_up(grid.rows, kBlockThreads / width * kFewestRowsPerThread);
     chunks = greater<Index>(1, lesser(most_useful, blocks / tiles));
   }
+
+  Index blocks() const { return tiles * chunks; }
 };
 
 #ifdef __CUDACC__
@@ -130,7 +140,7 @@ __device__ void add_across_block(Lanes<T, kCount>& total, int width) {
   for (int warp = 1; warp < kWarps; ++warp) total += of_warp[warp][threadIdx.x];
 }
 
-// The block that ends last adds the others' partial sums in a fixed order, so the result is repeatable.
+// Of each group of blocks, the one that ends last adds the others' sums, in a fixed order, so the result is repeatable.
 // kInFlight terms are computed with no branch between them, so that their loads overlap.
 template <int kInFlight, class Term, class Finish, class Total>
 __global__ void __launch_bounds__(kBlockThreads, kSumBlocksAtOnce)
@@ -155,19 +165,24 @@ __global__ void __launch_bounds__(kBlockThreads, kSumBlocksAtOnce)
   for (; kInFlight > 1 && row >= 0; row -= step) total += term_of(row);
   add_across_block(total, plan.width);
 
-  if (plan.chunks > 1) {
-    if (inside && level == 0) partials[blockIdx.y * plan.grid.columns + column] = total;
+  // Groups join groups of groups. Each thread reads just two sums, as a long loop here would idle the whole card.
+  const auto chunks = static_cast<int>(plan.chunks);
+  for (int round = 0, spacing = 1, own = blockIdx.y; spacing < chunks; ++round, spacing *= 2 * depth) {
+    const int first = own & -(spacing * 2 * depth);
+    const unsigned others = lesser(2 * depth, (chunks - first - 1) / spacing + 1) - 1;
+    if (others == 0) continue;
+    if (inside && level == 0) partials[own * plan.grid.columns + column] = total;
+    if (threadIdx.x < 32) __threadfence(), __syncwarp();
+    unsigned* arrived = &arrivals[Index{blockIdx.x} * chunks + first + round];
+    if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(arrived, others) == others)) return;
     __threadfence();
-    __syncthreads();
-    const auto last = static_cast<unsigned>(plan.chunks - 1);
-    if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(&arrivals[blockIdx.x], last) == last)) return;
-    __threadfence();
-    total = {};
-#pragma unroll 4
-    for (Index chunk = level; inside && chunk < plan.chunks; chunk += depth) {
-      total += partials[chunk * plan.grid.columns + column];
-    }
+    const auto partial = [&](unsigned member) {
+      return inside && member <= others ? partials[(first + member * spacing) * plan.grid.columns + column] : Total{};
+    };
+    total = partial(level);
+    total += partial(level + depth);
     add_across_block(total, plan.width);
+    own = first;
   }
   if (inside && level == 0) finish(Summed<Total>{column, total});
 }
@@ -202,6 +217,8 @@ void launch_teams([[maybe_unused]] const Queue& queue, Grid grid, const Kernel& 
     constexpr Index kEnoughThreads = 1 << 17;
     int shift = 0;
     while (shift < 5 && (1 << shift) < grid.columns && (grid.rows << shift) < kEnoughThreads) ++shift;
+    if (grid.columns >= kBlockThreads && grid.rows * kBlockThreads <= kEnoughThreads)
+      shift = std::countr_zero(unsigned{kBlockThreads});
     team_kernel<<<blocks_for(grid.rows << shift), kBlockThreads, 0, queue.stream>>>(grid.rows, shift, kernel);
     return check_launch();
   }
@@ -212,7 +229,7 @@ void launch_teams([[maybe_unused]] const Queue& queue, Grid grid, const Kernel& 
 }
 
 // Adds term(Cell), which returns Lanes, down each column, then calls finish(Summed).
-// `partials` holds chunks * columns totals. `arrivals` holds a zero per tile, and is left so.
+// `partials` holds chunks * columns totals. `arrivals` holds a zero per block, and is left so.
 template <int kInFlight = 1, class Term, class Finish, class Total>
 void launch_sums([[maybe_unused]] const Queue& queue, const SumPlan& plan, Total* partials,
                  [[maybe_unused]] unsigned* arrivals, const Term& term, const Finish& finish) {

@@ -100,11 +100,27 @@ MARVIN_HOST_DEVICE void store_pack(T* data, Index pack, const Pack& values) {
   reinterpret_cast<StoredPack<T>*>(data)[pack] = StoredPack<T>::of(values);
 }
 
+// Starts bringing a pack into the nearest cache, unless the tensor is absent.
+MARVIN_HOST_DEVICE inline void prefetch([[maybe_unused]] const StorageT* data, [[maybe_unused]] Index pack) {
+#ifdef __CUDA_ARCH__
+  if (data) asm volatile("prefetch.global.L1 [%0];" ::"l"(data + pack * kLanes));
+#endif
+}
+
 // Zeroes the padding lanes of the pack in `column`, for kernels that would turn a zero into something else.
 MARVIN_HOST_DEVICE inline Pack trimmed(Pack pack, Index column, Index channels) {
   const auto real = static_cast<int>(channels - column * kLanes);
   MARVIN_EACH_LANE(lane) pack[lane] = lane < real ? pack[lane] : 0;
   return pack;
+}
+
+// The activations that other layers can apply in passing. NaN stays NaN.
+enum class Rectifier : std::uint8_t { None, ReLU, ReLU6 };
+
+MARVIN_HOST_DEVICE inline Pack rectified(Pack values, Rectifier rectifier) {
+  if (rectifier != Rectifier::None) MARVIN_EACH_LANE(lane) values[lane] = values[lane] <= 0 ? 0 : values[lane];
+  if (rectifier == Rectifier::ReLU6) MARVIN_EACH_LANE(lane) values[lane] = values[lane] >= 6 ? 6 : values[lane];
+  return values;
 }
 
 // The gradient of a ReLU whose output is `gate`.
@@ -187,6 +203,11 @@ struct PackOut {
   MARVIN_HOST_DEVICE void put(Index pack, Pack values) const {
     if (adds) values += load_pack(data, pack);
     store_pack(data, pack, values);
+  }
+
+  MARVIN_HOST_DEVICE void put(Index pack, const StoredPack<StorageT>& stored) const {
+    if (adds) return put(pack, stored.unpacked());
+    reinterpret_cast<StoredPack<StorageT>*>(data)[pack] = stored;
   }
 };
 

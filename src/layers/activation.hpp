@@ -20,11 +20,11 @@ struct Nonlinearity {
   // NaN stays NaN.
   MARVIN_HOST_DEVICE Pack operator()(Pack x) const {
     switch (mode) {
-      case Mode::ReLU: MARVIN_EACH_LANE(i) x[i] = greater<ComputeT>(x[i], 0); break;
+      case Mode::ReLU: return rectified(x, Rectifier::ReLU);
       case Mode::Sigmoid: MARVIN_EACH_LANE(i) x[i] = sigmoid(x[i]); break;
       case Mode::TanH: MARVIN_EACH_LANE(i) x[i] = std::tanh(x[i]); break;
       case Mode::LeakyReLU: MARVIN_EACH_LANE(i) x[i] *= x[i] > 0 ? 1 : slope; break;
-      case Mode::ReLU6: MARVIN_EACH_LANE(i) x[i] = up_to_six(x[i]); break;
+      case Mode::ReLU6: return rectified(x, Rectifier::ReLU6);
       case Mode::GELU: MARVIN_EACH_LANE(i) x[i] *= normal_below(x[i]); break;
       case Mode::SiLU: MARVIN_EACH_LANE(i) x[i] *= sigmoid(x[i]); break;
       case Mode::HardSwish: MARVIN_EACH_LANE(i) x[i] *= up_to_six(x[i] + 3) / 6; break;
@@ -65,7 +65,13 @@ struct Activation : Layer {
   }
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
-  bool is_relu() const { return function.mode == Nonlinearity::Mode::ReLU; }
+
+  Rectifier rectifier() const {
+    using Mode = Nonlinearity::Mode;
+    return function.mode == Mode::ReLU    ? Rectifier::ReLU
+           : function.mode == Mode::ReLU6 ? Rectifier::ReLU6
+                                          : Rectifier::None;
+  }
 
   static MARVIN_HOST_DEVICE void apply(Cell cell, Nonlinearity function, Index channels, PackIn x, PackOut y) {
     y.put(cell, trimmed(function(x[cell]), cell.column, channels));

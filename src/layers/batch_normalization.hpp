@@ -123,7 +123,7 @@ struct BatchNormalization : LayerWithEpilogue {
 
   // A fused ReLU leaves a bit per number, so that backward need not read the output.
   static MARVIN_HOST_DEVICE void normalise(Cell cell, Rows rows, const Form* forms, PackIn x, PackIn addend,
-                                           bool rectifies, PackOut y, std::uint8_t* masks) {
+                                           Rectifier rectifier, PackOut y, std::uint8_t* masks) {
     StoredPack<StorageT> inputs[Rows::kCount];
     StoredPack<StorageT> addends[Rows::kCount] = {};
     MARVIN_UNROLL
@@ -131,6 +131,7 @@ struct BatchNormalization : LayerWithEpilogue {
       inputs[row] = x.stored(rows.pack(cell, row));
       if (addend) addends[row] = addend.stored(rows.pack(cell, row));
     }
+    const ComputeT ceiling = rectifier == Rectifier::ReLU6 ? 6 : static_cast<ComputeT>(INFINITY);
     const Pack scale = forms[cell.column].scale.unpacked();
     const Pack shift = forms[cell.column].shift.unpacked();
     MARVIN_UNROLL
@@ -140,9 +141,9 @@ struct BatchNormalization : LayerWithEpilogue {
       unsigned mask = 0;
       MARVIN_EACH_LANE(i) {
         values[i] = values[i] * scale[i] + shift[i] + added[i];
-        mask |= static_cast<unsigned>(values[i] > 0) << i;
-        if (rectifies) values[i] = greater<ComputeT>(values[i], 0);
+        mask |= static_cast<unsigned>(values[i] > 0 && values[i] < ceiling) << i;
       }
+      values = rectified(values, rectifier);
       if (!rows.has(cell, row)) return;
       y.put(rows.pack(cell, row), values);
       if (masks) masks[rows.pack(cell, row)] = static_cast<std::uint8_t>(mask);
@@ -231,8 +232,9 @@ struct BatchNormalization : LayerWithEpilogue {
                     steps.bind<form_of_batch>(grid.rows, epsilon, in[kData], in[kWeight], in[kBias], forms,
                                               steps.gradient(in[kMean]), steps.gradient(in[kVariance])));
     }
-    if (rectifies && out[0]->needs_gradient) masks = steps.scratch(Format::array<std::uint8_t>(grid.count()));
-    steps.each<normalise>(Rows{grid}.grid(), Rows{grid}, forms, in[kData], in[kAddend], rectifies, out[0], masks);
+    if (rectifier != Rectifier::None && out[0]->needs_gradient)
+      masks = steps.scratch(Format::array<std::uint8_t>(grid.count()));
+    steps.each<normalise>(Rows{grid}.grid(), Rows{grid}, forms, in[kData], in[kAddend], rectifier, out[0], masks);
   }
 
   // A test for the masks at run time would keep the loads from overlapping.

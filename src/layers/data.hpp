@@ -3,6 +3,7 @@
 
 #include "../steps/convert.hpp"
 #include "data_settings.hpp"
+#include "data_unfold.hpp"
 
 namespace marvin {
 
@@ -23,6 +24,7 @@ struct DataLayer : Layer {
   std::vector<Gather> gathers;
   std::vector<Value*> stores;
   std::vector<Value*> mean_values;
+  std::map<std::size_t, Window> unfolded;  // The outputs that a rewrite has packed by windows.
 
   DataOrder order;
   Source* source = nullptr;
@@ -155,20 +157,35 @@ struct DataLayer : Layer {
     if (real_items && slot == 0) *real_items = order.real_items(*batch);
   }
 
+  // In testing, unfolding can tell its own items, which spares a tiny net a launch.
+  bool needs_picks(const Graph& graph) const {
+    const auto used =
+        std::count_if(out.begin(), out.end(), [](const Value* value) { return value && !value->consumers.empty(); });
+    return graph.trains() || streaming || !graph.meters.empty() || used > std::ssize(unfolded);
+  }
+
   void forward(Steps& steps) override {
-    Value* picks = steps.scratch(Format::array<Pick>(batch_size));
-    steps.each<choose>({batch_size}, order, streaming, steps.graph.clock(), picks, source->real_items);
+    Value* picks = needs_picks(steps.graph) ? steps.scratch(Format::array<Pick>(batch_size)) : nullptr;
+    if (picks) steps.each<choose>({batch_size}, order, streaming, steps.graph.clock(), picks, source->real_items);
     for (std::size_t i = 0; i < out.size(); ++i) {
       if (!out[i] || out[i]->consumers.empty()) continue;
       Gather gather = gathers[i];
-      gather.will_narrow = std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(),
-                                       [](const Layer* layer) { return layer->narrows_input(); });
-      const Index threads = gather.share_out();
-      steps.each<Gather::run>(
-          {batch_size, threads}, gather, picks, stores[i], stores[i] ? nullptr : columns[i].items.data, mean_values[i],
-          out[i],
+      gather.will_narrow =
+          unfolded.contains(i) || std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(),
+                                              [](const Layer* layer) { return layer->narrows_input(); });
+      const char* mapped = stores[i] ? nullptr : columns[i].items.data;
+      const std::string complaint =
           text(quote(columns[i].file),
-               " gives the value {}, which is not finite or is too large for this build's precision"));
+               " gives the value {}, which is not finite or is too large for this build's precision");
+      if (unfolded.contains(i)) {
+        Unfolding(unfolded.at(i), gather, order)
+            .add_step(steps, picks, picks ? nullptr : steps.graph.clock(), stores[i], mapped, mean_values[i], out[i],
+                      complaint);
+        continue;
+      }
+      const Index threads = gather.share_out();
+      steps.each<Gather::run>({batch_size, threads}, gather, picks, stores[i], mapped, mean_values[i], out[i],
+                              complaint);
     }
   }
 };

@@ -17,6 +17,7 @@ struct Gather {
   bool mean_is_cropped = true;
   ComputeT scale = 1;
   ComputeT mean = 0;
+  bool is_checked = true;
   bool will_narrow = false;  // Some layer takes the batch as StorageT.
 
   // A batch is copied by lines: rows of the crop, or else whole items. A thread takes kLanes numbers of one, `spacing`
@@ -78,10 +79,25 @@ struct Gather {
     return values;
   }
 
+  // The lanes that it does not have become zeros.
+  template <class Has>
+  MARVIN_HOST_DEVICE Pack scaled(Pack values, const Has& has, Fault bad_value) const {
+    constexpr ComputeT kHalfOverflows = 65520;
+    const ComputeT limit = kStorage == Element::Half && will_narrow ? kHalfOverflows : static_cast<ComputeT>(INFINITY);
+    bool fits = true;
+    MARVIN_EACH_LANE(lane) {
+      values[lane] = has(lane) ? values[lane] * scale - mean : 0;
+      fits &= std::abs(values[lane]) < limit;
+    }
+    if (fits || !is_checked) return values;
+    ComputeT bad = 0;
+    MARVIN_EACH_LANE(lane) bad = std::abs(values[lane]) < limit ? bad : values[lane];
+    bad_value.report(bad);
+    return values;
+  }
+
   static MARVIN_HOST_DEVICE void run(Cell cell, const Gather& self, const Pick* picks, const char* items,
                                      const char* mapped, In mean_file, Out batch, Fault bad_value) {
-    constexpr ComputeT kHalfOverflows = 65520;
-    constexpr auto kOverflows = static_cast<ComputeT>(INFINITY);
     const Pick pick = picks[cell.row];
     const auto [line, thread] = self.threads_per_line.divide(cell.column);
     const auto [piece, member] = self.spacing.divide(static_cast<int>(thread));
@@ -96,13 +112,7 @@ struct Gather {
           values[lane] -= mean_file[self.mean_is_cropped ? offset + lane * self.spacing : run.start + lane * run.step];
       }
     }
-    const ComputeT limit = kStorage == Element::Half && self.will_narrow ? kHalfOverflows : kOverflows;
-    ComputeT bad = 0;
-    MARVIN_EACH_LANE(lane) {
-      values[lane] = run.has(lane) ? values[lane] * self.scale - self.mean : 0;
-      if (!(std::abs(values[lane]) < limit)) bad = values[lane];
-    }
-    if (bad != 0) bad_value.report(bad);
+    values = self.scaled(values, [&](int lane) { return run.has(lane); }, bad_value);
     batch.put_spaced(cell.row * self.size + offset, self.spacing, values, lanes);
   }
 };

@@ -26,11 +26,16 @@ struct DataOrder {
   int slack[kAxes] = {};   // By how much an item is larger than its crop.
   int border[kAxes] = {};  // Zeros around it, which a random crop may reach into.
   Shard shard{};
+  Divisor batches = divide_up(items, batch_size);  // Of one pass in testing.
 
-  MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const {
-    return batch % divide_up(items, batch_size) * batch_size;
-  }
+  MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const { return batches.divide(batch).remainder * batch_size; }
   MARVIN_HOST_DEVICE Index real_items(Index batch) const { return lesser(batch_size, items - first_in_testing(batch)); }
+
+  MARVIN_HOST_DEVICE Pick pick_in_testing(Index batch, Index slot) const {
+    const Index position = first_in_testing(batch) + slot;
+    const Index item = position < items ? position : wraps ? position % items : Pick::kZeros;
+    return {item, {slack[0] / 2, slack[1] / 2, slack[2] / 2}, false};
+  }
 
   // In training, the items that all ranks have been served before this one.
   MARVIN_HOST_DEVICE Index served(Index batch, Index slot) const {
@@ -38,21 +43,19 @@ struct DataOrder {
   }
 
   MARVIN_HOST_DEVICE Index item(Index batch, Index slot) const {
-    if (!trains) {
-      const Index position = first_in_testing(batch) + slot;
-      return position < items || wraps ? position % items : Pick::kZeros;
-    }
+    if (!trains) return pick_in_testing(batch, slot).item;
     const Index per_pass = wraps || items < batch_size ? items : items / batch_size * batch_size;
     const Index place = served(batch, slot);
     return shuffles ? random.fork(place / per_pass).shuffled(place % per_pass, items) : place % per_pass;
   }
 
   MARVIN_HOST_DEVICE Pick pick(Index batch, Index slot) const {
+    if (!trains) return pick_in_testing(batch, slot);
     const Random draws = random.fork(-1 - shard.number(batch)).fork(slot);
-    Pick pick{item(batch, slot), {}, trains && mirrors && draws.below(2, kAxes) == 1};
+    Pick pick{item(batch, slot), {}, mirrors && draws.below(2, kAxes) == 1};
     for (int axis = 0; axis < kAxes; ++axis) {
       const int choices = slack[axis] + 2 * border[axis] + 1;
-      pick.start[axis] = trains ? static_cast<int>(draws.below(choices, axis)) - border[axis] : slack[axis] / 2;
+      pick.start[axis] = static_cast<int>(draws.below(choices, axis)) - border[axis];
     }
     return pick;
   }

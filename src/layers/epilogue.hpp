@@ -8,7 +8,7 @@ namespace marvin {
 struct LayerWithEpilogue : Layer {
   enum Input : std::uint8_t { kData, kWeight, kBias, kAddend };
 
-  bool rectifies = false;
+  Rectifier rectifier = Rectifier::None;
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
 };

@@ -48,7 +48,7 @@ struct Linear : LayerWithEpilogue {
     OperandValues values = operands(in[kData], in[kWeight], out[0]);
     values.bias = out[0]->bias = in[kBias];
     values.addend = in[kAddend];
-    convolve(steps, transposed ? Unknown::Input : Unknown::Output, geometry, values, rectifies);
+    convolve(steps, transposed ? Unknown::Input : Unknown::Output, geometry, values, rectifier);
   }
 
   // Applies the ReLU's gradient in place, where `gate` is given, and passes the result on to an addend and a bias.
@@ -63,9 +63,9 @@ struct Linear : LayerWithEpilogue {
 
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
-    Value* gate = rectifies && !dy->gated ? out[0] : nullptr;
+    Value* gate = rectifier != Rectifier::None && !dy->gated ? out[0] : nullptr;
     Value* gated = gate ? dy : nullptr;
-    Value* addend = steps.gradient(in[kAddend]);
+    Value* addend = steps.hand_gradient_on(dy, in[kAddend]) ? nullptr : steps.gradient(in[kAddend]);
     Value* bias = steps.gradient(in[kBias]);
     const bool sums_bias = bias && !bias->begun;
     if (gate && sums_bias) {

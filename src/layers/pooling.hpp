@@ -79,10 +79,34 @@ struct Pooling : Layer {
     dx.put(cell, sum);
   }
 
+  // A column for each item and pack, so that many threads share one window.
+  static MARVIN_HOST_DEVICE Pack of_item(Cell cell, Divisor packs, Index positions, PackIn x) {
+    const auto [item, column] = packs.divide(cell.column);
+    return x[(item * positions + cell.row) * packs + column];
+  }
+
+  static MARVIN_HOST_DEVICE void store_mean(const Summed<Pack>& sum, ComputeT share, PackOut y) {
+    y.put(sum.column, sum.total * share);
+  }
+
+  static MARVIN_HOST_DEVICE void spread_evenly(Cell cell, Divisor positions, Index packs, ComputeT share, PackIn dy,
+                                               PackOut dx) {
+    dx.put(cell, dy[positions.divide(cell.row).quotient * packs + cell.column] * share);
+  }
+
+  bool is_global_mean() const {
+    return mode != Mode::Max && window.output.positions == 1 && window.taps.shape() == window.input.shape() &&
+           Shape(window.padding, window.padding + kAxes) == Shape{0, 0, 0};
+  }
+
   bool has_few_taps() const { return window.taps.positions <= UINT8_MAX; }
 
   void forward(Steps& steps) override {
-    if (mode != Mode::Max) {
+    if (is_global_mean()) {
+      const Index positions = window.input.positions;
+      steps.sums<4>({positions, out[0]->packs().count()}, steps.bind<of_item>(in[0]->packs().columns, positions, in[0]),
+                    steps.bind<store_mean>(1 / static_cast<double>(positions), out[0]));
+    } else if (mode != Mode::Max) {
       steps.each<average>(out[0]->packs(), window, out[0]->packs().columns, mode, in[0], out[0]);
     } else {
       winners = has_few_taps() ? MaxPool<std::uint8_t>::forward(steps, window, in[0], out[0])
@@ -91,7 +115,11 @@ struct Pooling : Layer {
   }
 
   void backward(Steps& steps) override {
-    if (mode != Mode::Max) {
+    if (is_global_mean()) {
+      steps.each<spread_evenly>(in[0]->packs(), window.input.positions, in[0]->packs().columns,
+                                1 / static_cast<double>(window.input.positions), steps.gradient(out[0]),
+                                steps.gradient(in[0]));
+    } else if (mode != Mode::Max) {
       steps.each<spread>(in[0]->packs(), window, in[0]->packs().columns, mode, steps.gradient(out[0]),
                          steps.gradient(in[0]));
     } else {

@@ -79,7 +79,22 @@ struct Softmax : Layer {
     channels.clear_padding(dx);
   }
 
+  // A few classes at many positions, as in segmentation, are one pack for each thread.
+  static MARVIN_HOST_DEVICE void normalise_pack(Cell cell, int classes, Index positions, PackIn x, Out y) {
+    Pack values = x[cell];
+    ComputeT largest = values[0];
+    ComputeT sum = 0;
+    MARVIN_EACH_LANE(c) largest = c < classes ? greater(largest, values[c]) : largest;
+    MARVIN_EACH_LANE(c) sum += values[c] = c < classes ? std::exp(values[c] - largest) : 0;
+    y.put_spaced(cell.row * classes * positions + cell.column, static_cast<int>(positions), values * (1 / sum),
+                 classes);
+  }
+
   void forward(Steps& steps) override {
+    const Shape& shape = in[0]->shape;
+    if (in[0]->pitch == kLanes && shape.item_size() <= INT32_MAX)
+      return steps.each<normalise_pack>({shape.items(), shape.positions()}, shape.channels(), shape.positions(), in[0],
+                                        out[0]);
     steps.teams<normalise>(ChannelRows::grid(in[0]->shape), ChannelRows(in[0]->shape), in[0], out[0]);
   }
 

@@ -1,6 +1,7 @@
 // Which earlier steps each step must wait for, judged by the bytes that they touch. All others may run beside it.
 #pragma once
 
+#include <bitset>
 #include <map>
 #include <set>
 
@@ -10,9 +11,9 @@ namespace marvin {
 
 class Hazards {
  public:
-  // Steps are numbered from 0 in the order of these calls.
+  // Steps are numbered from 0 in the order of these calls. The latest comes first in the answer.
   std::vector<int> add(const Accesses& step) {
-    const int self = count_++;
+    const auto self = static_cast<int>(awaited_.size());
     std::set<int> after;
     for (const Value* value : step.reads) {
       for (auto [range, end] = ranges_of(*value); range != end; ++range) {
@@ -32,7 +33,7 @@ class Hazards {
     }
     after.erase(kNobody);
     after.erase(self);
-    return {after.begin(), after.end()};
+    return without_implied(after);
   }
 
  private:
@@ -46,6 +47,22 @@ class Hazards {
   // Each entry holds from its address up to the next entry's.
   using Ranges = std::map<std::uintptr_t, Users>;
 
+  // Bit d stands for the step d places earlier. The driver runs a graph with fewer edges faster.
+  using Recent = std::bitset<512>;
+
+  std::vector<int> without_implied(const std::set<int>& after) {
+    std::vector<int> direct;
+    Recent awaited;
+    for (auto earlier = after.rbegin(); earlier != after.rend(); ++earlier) {
+      const std::size_t distance = awaited_.size() - *earlier;
+      if (distance < awaited.size() && awaited[distance]) continue;
+      direct.push_back(*earlier);
+      awaited |= (awaited_[*earlier] | Recent(1)) << distance;
+    }
+    awaited_.push_back(awaited);
+    return direct;
+  }
+
   Ranges::iterator split_at(std::uintptr_t address) {
     return ranges_.try_emplace(address, std::prev(ranges_.upper_bound(address))->second).first;
   }
@@ -56,7 +73,7 @@ class Hazards {
   }
 
   Ranges ranges_{{0, {}}};
-  int count_ = 0;
+  std::vector<Recent> awaited_;  // By each step, directly or not.
 };
 
 }  // namespace marvin

@@ -43,9 +43,12 @@ inline void fuse_residual(Graph& graph) {
 inline void fuse_relu(Graph& graph) {
   graph.rewrite_each<LayerWithEpilogue>([](LayerWithEpilogue& layer) {
     auto* activation = sole_consumer<Activation>(layer.out[0]);
-    if (!activation || !activation->is_relu()) return;
-    layer.rectifies = true;
-    layer.out[0]->rectified = dynamic_cast<Linear*>(&layer) != nullptr;  // Others keep a mask of their own.
+    if (!activation || activation->rectifier() == Rectifier::None) return;
+    // A Linear's gradient is gated by the sign of its output alone. Others keep a mask of their own.
+    const bool by_sign = dynamic_cast<Linear*>(&layer) && layer.out[0]->needs_gradient;
+    if (by_sign && activation->rectifier() != Rectifier::ReLU) return;
+    layer.rectifier = activation->rectifier();
+    layer.out[0]->rectified = by_sign;
     bypass(*activation, layer.out[0]);
   });
 }

@@ -3,8 +3,10 @@
 
 #include "fold_normalization.hpp"
 #include "fuse_epilogue.hpp"
+#include "fuse_lrn.hpp"
 #include "merge_groups.hpp"
 #include "narrow_data.hpp"
+#include "split_concat.hpp"
 #include "unfold_stem.hpp"
 
 namespace marvin {
@@ -14,10 +16,13 @@ inline void rewrite(Graph& graph) {
   if (!graph.model.options.fuse) return;
   drop_idle_dropout(graph);
   fold_normalization(graph);
+  split_concat(graph);
   fuse_residual(graph);
   fuse_relu(graph);
+  fuse_lrn(graph);
   merge_groups(graph);
   unfold_stems(graph);
+  unfold_data(graph);
   narrow_data(graph);
 }
 

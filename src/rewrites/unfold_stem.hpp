@@ -3,15 +3,13 @@
 #pragma once
 
 #include "../layers/convolution.hpp"
-#include "../steps/convert.hpp"
+#include "../layers/data.hpp"
+#include "fuse_epilogue.hpp"
 
 namespace marvin {
 
 // Packs a dense input, with the cells of a whole window as the channels of each output position.
 struct Unfold : Layer {
-  // Where the lanes of one pack come from, relative to the window's start. Padding lanes have -1.
-  using Offsets = Lanes<int, kLanes>;
-
   Window window;
 
   explicit Unfold(const Window& gathered) : window(gathered) {}
@@ -23,40 +21,10 @@ struct Unfold : Layer {
     out[0]->set(Format::packed({input.items(), input.channels() * window.taps.positions, window.output.shape()}));
   }
 
-  template <class T>
-  static MARVIN_HOST_DEVICE void gather(Cell cell, const Window& window, Index item_size, const Offsets* all_offsets,
-                                        const Point* taps, const T* x, PackOut y) {
-    const Point out = window.output.point(cell.row);
-    const Point start{0, {window.start(out, 0), window.start(out, 1), window.start(out, 2)}};
-    Offsets offsets = all_offsets[cell.column];
-    MARVIN_UNROLL
-    for (int axis = 0; axis < kAxes; ++axis) {
-      if (start.at[axis] >= 0 && start.at[axis] + window.taps.size[axis] <= window.input.size[axis]) continue;
-      MARVIN_EACH_LANE(lane) {
-        if (!window.input.holds(axis, start.at[axis] + taps[cell.column * kLanes + lane].at[axis])) offsets[lane] = -1;
-      }
-    }
-    x += out.item * item_size + window.input.row(start);
-    Pack values;
-    MARVIN_EACH_LANE(lane) values[lane] = offsets[lane] >= 0 ? static_cast<ComputeT>(x[offsets[lane]]) : 0;
-    y.put(cell, values);
-  }
-
   void forward(Steps& steps) override {
-    const Index channels = in[0]->shape.channels();
-    std::vector<Point> taps(out[0]->pitch);
-    std::vector<int> offsets(out[0]->pitch, -1);
-    for (Index lane = 0; lane < out[0]->shape.channels(); ++lane) {
-      taps[lane] = window.taps.point(lane / channels);
-      taps[lane].item = lane % channels;
-      offsets[lane] = static_cast<int>(window.input.row(taps[lane]));
-    }
-    Value* offset_table = steps.graph.table(offsets);
-    Value* tap_table = steps.graph.table(taps);
     const Index size = in[0]->shape.item_size();
-    in[0]->element == kStorage
-        ? steps.each<gather<StorageT>>(out[0]->packs(), window, size, offset_table, tap_table, in[0], out[0])
-        : steps.each<gather<ComputeT>>(out[0]->packs(), window, size, offset_table, tap_table, in[0], out[0]);
+    Unfolding(window, {.element = in[0]->element, .stored_size = size, .size = size, .is_checked = false}, {})
+        .add_step(steps, nullptr, nullptr, in[0], nullptr, nullptr, out[0], "");
   }
 };
 
@@ -78,13 +46,12 @@ inline void unfold_stems(Graph& graph) {
     const Window window = conv.geometry.window;
     const Shape input = conv.in[Linear::kData]->shape;
     if (!convert || convert->in[0]->needs_gradient || conv.transposed || conv.group > 1 || window.is_dilated()) return;
-    if (input.channels() > kLanes / 2 || input.item_size() > INT32_MAX || window.taps.positions == 1) return;
+    if (input.channels() > kLanes / 2 || input.item_size() > INT32_MAX / 2 || window.taps.positions == 1) return;
 
     // The libraries want many channels. Ours read the input once whatever the taps, so they want few bytes.
-    // Neither matters for a small batch, which is fastest as one matrix product.
-    const bool small = conv.geometry.out_rows() < 1 << 16;
-    const bool direct = direct::is_available(graph.model.device) && !small;
+    const bool direct = hopper::is_available(graph.model.device);
     const Shape cells = cells_to_unfold(window, input.channels(), direct ? kLanes : 6 * kLanes);
+    if (cells[0] + cells[1] + cells[2] > Unfolding::kMostTaps) return;
     Shape taps(kAxes);
     Shape positions(kAxes);
     for (int axis = 0; axis < kAxes; ++axis) {
@@ -107,6 +74,19 @@ inline void unfold_stems(Graph& graph) {
       return filters.strides()(filter, gathered.taps.row(fine) * input.channels() + channel, outer.row(coarse));
     };
     conv.in[Linear::kWeight] = graph.derive(conv, {conv.in[Linear::kWeight]}, Rearrange(filters, place));
+  });
+}
+
+// A batch that is only read to be unfolded is gathered that way.
+inline void unfold_data(Graph& graph) {
+  graph.rewrite_each<DataLayer>([](DataLayer& data) {
+    for (std::size_t i = 0; i < data.out.size(); ++i) {
+      auto* unfold = data.out[i] ? sole_consumer<Unfold>(data.out[i]) : nullptr;
+      if (!unfold || !Unfolding::can_read(data.gathers[i])) continue;
+      data.unfolded[i] = unfold->window;
+      data.out[i]->set(*unfold->out[0]);
+      bypass(*unfold, data.out[i]);
+    }
   });
 }
 

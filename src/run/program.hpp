@@ -107,11 +107,12 @@ class Program {
     steps.each<tick>({1}, graph_->clock());
     std::optional<Update> update;
     if (training_) update.emplace(steps, *training_);
-    batch_steps_ = steps.list.size();
+    const std::size_t batch_steps = steps.list.size();
     if (update) update->add_steps();
     steps_ = std::move(steps.list);
+    update_steps_ = steps_.size() - batch_steps;
     // NCCL's launches are not ours to let the next kernel overlap.
-    for (std::size_t i = batch_steps_; i < steps_.size(); ++i) steps_[i].awaits_inputs &= model_.ranks().count == 1;
+    for (std::size_t i = batch_steps; i < steps_.size(); ++i) steps_[i].awaits_inputs &= model_.ranks().count == 1;
   }
 
   // From here on, data sets stream, which leaves their room to the net. False if that frees nothing.
@@ -207,7 +208,7 @@ class Program {
 
   void run_leading_batches() {
     for (Index batch = 1; batch < batches_; ++batch)
-      with_feeds([&] { replay(std::span(steps_).first(batch_steps_), 1); });
+      with_feeds([&] { replay(std::span(steps_).first(steps_.size() - update_steps_), 1); });
   }
 
   void run_by_batch() {
@@ -226,7 +227,11 @@ class Program {
       std::vector<CudaGraph::Task> tasks;
       for (Index i = 0; i < repeats * std::ssize(steps); ++i) {
         const Step& step = steps[i % steps.size()];
-        tasks.push_back({step.launch, hazards.add(step), step.awaits_inputs});
+        std::vector<int> after = hazards.add(step);
+        const bool settled =
+            step.convolution &&
+            (after.empty() || !step.convolution->weights_come_from(steps[after.front() % steps.size()]));
+        tasks.push_back({step.launch, after, step.awaits_inputs, settled});
       }
       recorded = graphs_.try_emplace({steps.size(), repeats}, model_.device, tasks).first;
     }
@@ -240,7 +245,7 @@ class Program {
   Index batches_;
   std::vector<Step> preparation_;  // Run again only when the weights have changed.
   std::vector<Step> steps_;
-  std::size_t batch_steps_ = 0;  // The update follows them.
+  std::size_t update_steps_ = 0;  // They come last.
   Index prepared_for_ = -1;
   Memory arena_;
   std::map<std::pair<std::size_t, Index>, CudaGraph> graphs_;

@@ -88,7 +88,14 @@ struct Keep : Layer {
   Keep(Value* target, bool must_be_finite) : copy(target), checks(must_be_finite) {}
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
-  void forward(Steps& steps) override { Convert::move(steps, in[0], copy, checks); }
+
+  // A response that already has the copy's form is simply made there.
+  void forward(Steps& steps) override {
+    Value& response = *in[0];
+    const bool moves = steps.fuses() && !checks && !response.is_packed() && response.element == copy->element &&
+                       !response.lasting && !response.base;
+    moves ? void(response.base = copy) : Convert::move(steps, in[0], copy, checks);
+  }
 };
 
 }  // namespace marvin

@@ -15,10 +15,15 @@ struct PendingConvolution {
   Value* workspace = nullptr;
   Tuner::Choice choice{};
 
+  bool weights_come_from(const Accesses& step) const {
+    return std::any_of(step.writes.begin(), step.writes.end(),
+                       [&](Value* value) { return &value->root() == &values.w->root(); });
+  }
+
   void run(const Queue& queue) const {
     const auto data = [](const Value* value) { return value ? value->data<StorageT>() : nullptr; };
-    const Operands operands{data(values.x),    data(values.w),      data(values.y),
-                            data(values.bias), data(values.addend), data(values.gate)};
+    const Operands operands{data(values.x),      data(values.w),    data(values.y),      data(values.bias),
+                            data(values.addend), data(values.gate), data(values.pooled), data(values.winners)};
     if (!queue.device->is_gpu()) return cpu::Convolver(problem, operands).run();
     choice.plan.run(queue, operands, workspace ? workspace->address() : nullptr);
   }
@@ -38,11 +43,11 @@ inline void add_convolution_step(Steps& steps, const Problem& problem, const Ope
 
 // Computes the `unknown` one of x, w and y. The epilogue follows from the operands that are given.
 inline void convolve(Steps& steps, Unknown unknown, const Geometry& geometry, const OperandValues& values,
-                     bool rectify = false) {
+                     Rectifier rectifier = Rectifier::None) {
   Value* result = values.result(unknown);
   Problem problem{geometry,
                   unknown,
-                  {result->begun, values.addend != nullptr, values.bias != nullptr, rectify, values.gate != nullptr}};
+                  {result->begun, values.addend != nullptr, values.bias != nullptr, rectifier, values.gate != nullptr}};
   result->begun = result->is_gradient;
   result->gated = values.gate != nullptr;
 
@@ -65,6 +70,24 @@ inline void convolve(Steps& steps, Unknown unknown, const Geometry& geometry, co
   }
 }
 
+// Lets the plan of the last step, if that is the convolution that makes `x`, stand in for the max pooling that is next.
+inline void offer_pooling(Steps& steps, const Window& pooling, const Value* x, Value* y, Value* winners) {
+  if (!steps.fuses() || steps.list.empty() || !steps.list.back().convolution || x->consumers.size() > 1) return;
+  PendingConvolution& pending = *steps.list.back().convolution;
+  Problem problem = pending.problem;
+  problem.epilogue.pool_depth = pooling.taps.size[0];
+  if (problem.unknown != Unknown::Output || pending.values.y != x || problem.epilogue.addend ||
+      pooling.taps.size[0] > 2)
+    return;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    if (pooling.input.size[axis] < (axis == 0 ? problem.epilogue.pool_depth : 2)) return;
+  }
+  if (text(problem.pooling()) != text(pooling)) return;
+  pending.problem = problem;
+  pending.values.pooled = y;
+  pending.values.winners = winners;
+}
+
 // Gives each convolution its plan, and the workspace that the plan needs.
 inline void choose_plans(Graph& graph, std::vector<Step>& steps) {
   std::vector<Problem> problems;
@@ -73,14 +96,16 @@ inline void choose_plans(Graph& graph, std::vector<Step>& steps) {
   }
   if (!graph.model.device.is_gpu() || problems.empty()) return;
   const auto choices = Tuner(graph.model.device, graph.model.options).choose(problems);
-  for (Step& step : steps) {
-    if (!step.convolution) continue;
-    const Plan& plan = (step.convolution->choice = choices.at(step.convolution->problem.key())).plan;
-    step.awaits_inputs = plan.awaits_inputs;
+  for (auto step = steps.begin(); step != steps.end(); ++step) {
+    if (!step->convolution) continue;
+    const Plan& plan = (step->convolution->choice = choices.at(step->convolution->problem.key())).plan;
+    step->awaits_inputs = plan.awaits_inputs;
+    if (plan.pools) step->writes = std::exchange(step[1], {}).writes;
     if (plan.workspace == 0) continue;
-    step.writes.push_back(step.convolution->workspace =
-                              graph.add_value(Format::array<char>(plan.workspace), "workspace"));
+    step->writes.push_back(step->convolution->workspace =
+                               graph.add_value(Format::array<char>(plan.workspace), "workspace"));
   }
+  std::erase_if(steps, [](const Step& step) { return !step.launch; });
 }
 
 }  // namespace marvin

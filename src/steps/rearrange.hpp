@@ -8,6 +8,8 @@ namespace marvin {
 struct Rearrange : Layer {
   using Mapping = std::function<Index(Index filter, Index channel, Index tap)>;
 
+  static constexpr Index kNowhere = -1;
+
   Format target;
   Mapping offset_in_target;  // No two weights may go to one place. The places that none goes to are zero.
 
@@ -30,7 +32,7 @@ struct Rearrange : Layer {
         for (Index tap = 0; tap < taps; ++tap) {
           const Index before = strides(filter, channel, tap);
           const Index after = mapping(filter, channel, tap);
-          sources[is_forward ? after : before] = static_cast<int>(is_forward ? before : after);
+          if (after != kNowhere) sources[is_forward ? after : before] = static_cast<int>(is_forward ? before : after);
         }
       }
       return sources;

@@ -11,7 +11,7 @@ struct Step : Accesses {
   const Layer* layer = nullptr;  // Null for the solver's own steps.
   std::string role{};
   std::function<void(const Queue&)> launch{};
-  bool awaits_inputs = false;  // It is one kernel of ours.
+  bool awaits_inputs = false;  // Its kernels are ours.
   std::shared_ptr<PendingConvolution> convolution{};
   double flops = 0;
   bool is_collective = false;  // All ranks take part in it.
@@ -52,7 +52,7 @@ class Steps {
     using Total = decltype((*term)(Cell{}));
     const SumPlan plan(grid, graph.model.device);
     Value* partials = scratch(Format::array<Total>(plan.chunks * grid.columns));
-    Value* arrivals = graph.lasting(Format::array<unsigned>(plan.tiles));
+    Value* arrivals = graph.lasting(Format::array<unsigned>(plan.blocks()));
     pending_.writes.insert(pending_.writes.end(), {partials, arrivals});
     add(
         [=](const Queue& queue) {
@@ -89,6 +89,13 @@ class Steps {
       value->gradient->lasting = value->parameter != nullptr;  // The update may overlap the next forward pass.
     }
     return value->gradient;
+  }
+
+  // Gives `value` a gradient that starts as `done`, which no later step reads. False if it must be added instead.
+  bool hand_gradient_on(Value* done, Value* value) {
+    if (!fuses() || !value || !value->needs_gradient || value->gradient || value->parameter) return false;
+    gradient(value)->base = done;
+    return value->gradient->begun = true;
   }
 
   // For a kernel that adds into scattered places of a gradient.
