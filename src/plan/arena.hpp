@@ -9,31 +9,29 @@
 
 namespace marvin {
 
-class ArenaPlan {
+// Where values go when they come and leave in one order.
+class Placement {
  public:
-  explicit ArenaPlan(const std::vector<Step>& steps) {
-    std::unordered_map<Value*, std::size_t> last_use;
-    std::vector<std::vector<Value*>> born(steps.size());
-    Index total = 0;
-    for (std::size_t i = 0; i < steps.size(); ++i) {
-      for (const auto* touched : {&steps[i].reads, &steps[i].writes}) {
-        for (Value* value : *touched) {
-          Value* root = &value->root();
-          if (root->lasting || !last_use.insert_or_assign(root, i).second) continue;
-          born[i].push_back(root);
-          total += size_of(root);
-        }
-      }
-    }
-    std::vector<std::vector<Value*>> dead(steps.size() + 1);
-    for (std::size_t i = 0; i < steps.size(); ++i) {
-      for (Value* value : born[i]) {
-        offsets_[value] = take(size_of(value));
-        dead[lesser(last_use[value] + lingering(value, total), steps.size())].push_back(value);
+  struct Life {
+    Value* value;
+    std::size_t first;  // Steps.
+    std::size_t last;
+  };
+
+  Placement(const std::vector<Life>& lives, std::size_t steps) {
+    std::vector<std::vector<const Life*>> born(steps);
+    std::vector<std::vector<Value*>> dead(steps);
+    for (const Life& life : lives) born[life.first].push_back(&life);
+    for (std::size_t i = 0; i < steps; ++i) {
+      for (const Life* life : born[i]) {
+        offsets_[life->value] = take(size_of(life->value));
+        dead[life->last].push_back(life->value);
       }
       for (Value* value : dead[i]) give_back(offsets_[value], size_of(value));
     }
   }
+
+  static Index size_of(const Value* value) { return round_up(value->bytes(), Device::kAlignment); }
 
   Index bytes() const { return bytes_; }
 
@@ -42,16 +40,6 @@ class ArenaPlan {
   }
 
  private:
-  static Index size_of(const Value* value) { return round_up(value->bytes(), Device::kAlignment); }
-
-  // Reusing memory makes a step wait for its earlier users, which may be on a branch that could run beside it.
-  // So what is cheap to keep is kept for some more steps.
-  static std::size_t lingering(const Value* value, Index total) {
-    constexpr Index kSmallNet = 64 << 20;
-    if (total <= kSmallNet || value->bytes() <= 1 << 16) return INT32_MAX;
-    return value->bytes() <= 32 << 20 ? 12 : value->bytes() <= 128 << 20 ? 3 : 0;
-  }
-
   // The smallest gap that is large enough, or else the end.
   Index take(Index size) {
     const auto gap = by_size_.lower_bound({size, 0});
@@ -94,5 +82,38 @@ class ArenaPlan {
   std::set<std::pair<Index, Index>> by_size_;
   Index bytes_ = 0;
 };
+
+// Reusing memory makes a step wait for its earlier users, which may be on a branch that could run beside it.
+// So what is cheap to keep is kept for some more steps.
+inline std::size_t lingering(const Value* value, Index total) {
+  constexpr Index kSmallNet = 64 << 20;
+  if (total <= kSmallNet || value->bytes() <= 1 << 16) return INT32_MAX;
+  return value->bytes() <= 32 << 20 ? 12 : value->bytes() <= 128 << 20 ? 3 : 0;
+}
+
+inline Placement plan_arena(const std::vector<Step>& steps) {
+  std::vector<Placement::Life> lives;
+  std::unordered_map<Value*, std::size_t> life_of;
+  Index total = 0;
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    for (const auto* touched : {&steps[i].reads, &steps[i].writes}) {
+      for (Value* value : *touched) {
+        Value* root = &value->root();
+        if (root->lasting) continue;
+        const auto [known, is_new] = life_of.try_emplace(root, lives.size());
+        if (is_new) lives.push_back({root, i, i}), total += Placement::size_of(root);
+        lives[known->second].last = i;
+      }
+    }
+  }
+  const std::size_t end = steps.size() - 1;
+  for (auto& life : lives) life.last = lesser(life.last + lingering(life.value, total), end);
+
+  // Gaps are fewest when the large values come first. In training, those are the gradients at the end.
+  Placement onward(lives, steps.size());
+  for (auto& life : lives) life = {life.value, end - life.last, end - life.first};
+  Placement backward(lives, steps.size());
+  return backward.bytes() < onward.bytes() ? std::move(backward) : std::move(onward);
+}
 
 }  // namespace marvin

@@ -38,7 +38,7 @@ class Program {
   // The data set whose end ends a test, if there is any.
   const Source* driver() const { return graph_->sources.empty() ? nullptr : &graph_->sources.front(); }
 
-  Index arena_bytes() const { return ArenaPlan(steps_).bytes(); }
+  Index arena_bytes() const { return plan_arena(steps_).bytes(); }
 
   // All the device memory that it needs, with the parameters and the solver's state.
   Index bytes_without_data() const {
@@ -183,7 +183,7 @@ class Program {
   void place(const Memory& arena) {
     arena_ = arena;
     for (Value& value : graph_->values) value.allocate(model_.device);
-    ArenaPlan(steps_).place(arena.get());
+    plan_arena(steps_).place(arena.get());
     for (const Step& step : preparation_) step.set_pointers();
     for (const Step& step : steps_) {
       step.set_pointers();
