@@ -6,16 +6,18 @@
 //   base/config.hpp                  The release, and the words that all other parts share.
 //   base/text.hpp                    Building messages, and matching the names that people type.
 //   base/error.hpp                   The one exception type.
-//   io/file.hpp                      Reading a file by mapping it, and replacing one so that it is always whole.
-//   io/json.hpp                      JSON as people write net files: with comments, and with commas missing or to spare.
+//   base/environment.hpp             Reading environment variables.
 //   base/shape.hpp                   Tensor shapes: items, channels, then any spatial axes.
 //   io/element.hpp                   The element types of tensors, and conversion among them.
 //   io/record.hpp                    A tensor as it lies in a file, and a cursor for reading headers that may be cut or corrupt.
+//   device/device.hpp                The processor that a net runs on, and its memory.
+//   device/ranks.hpp                 The processes that train one net together, a GPU each, and the one thing that they do together: add up.
+//   io/file.hpp                      Reading a file by mapping it, and replacing one so that it is always whole.
+//   io/json.hpp                      JSON as people write net files: with comments, and with commas missing or to spare.
 //   io/npy.hpp                       NumPy's .npy format.
 //   io/tensor_file.hpp               Marvin's .tensor and .marvin files: records laid end to end. An .npy file serves wherever they do.
 //   net/attributes.hpp               The keys of a layer or a block. One list of them drives reading, checking and the reference page.
 //   net/options.hpp                  What a caller may choose beyond the net file, and where a run's messages go.
-//   device/device.hpp                The processor that a net runs on, and its memory.
 //   base/threads.hpp                 One pool of worker threads, for loops on the host.
 //   device/precision.hpp             The pair of number types that -DDATATYPE picks.
 //   device/views.hpp                 How kernels see tensors: one number at a time, or in packs of eight channels.
@@ -44,12 +46,17 @@
 //   convolution/cpu.hpp              Convolution on the CPU: patches of the input, a tile at a time, times the filters.
 //   convolution/cublas.hpp           Plans from cuBLASLt, for problems that are plain matrix products.
 //   convolution/cudnn_backend.hpp    A small owner for the descriptors of cuDNN's backend API, and a pool of handles.
+//   convolution/cudnn_faults.hpp     What is known to be wrong with a cuDNN: a library that does not suit this build, and engines that must not be used.
 //   convolution/cudnn.hpp            Plans from cuDNN: a problem as an operation graph, and the engines that its heuristics offer for it.
+//   convolution/depthwise.hpp        Convolutions with one filter to a channel. They have too little arithmetic for tensor cores, and memory is the limit.
+//   device/maximum.hpp               The arithmetic of max pooling: which tap of a window holds the maximum, and the gradient that follows from that.
 //   convolution/hopper.hpp           Hopper's warpgroup matrix instructions, which read both factors straight from shared memory.
 //   convolution/patch.hpp            The part of a tensor that a tile of 8 by 8 positions reads, laid out in shared memory for the tensor cores.
-//   convolution/direct.hpp           Our own convolution for Hopper, for layers with few channels, where cuDNN reads the input again for every tap.
+//   convolution/direct_kernel.hpp    Our own convolution for Hopper, for layers with few channels, where cuDNN reads the input again for every tap.
+//   convolution/direct.hpp           Plans that run the direct kernel: for the output, the gradient of the input, and some transposed convolutions.
 //   convolution/direct_filter.hpp    The filter gradient of a layer with few channels, on Hopper. Each block keeps a part of the gradient in registers
 //   convolution/plan_cache.hpp       The plans that won, on disk, one small file each. It is only a cache: any trouble with it means timing again.
+//   convolution/small.hpp            Products so small that their time is that of a few trips to memory, on Hopper. Warps share out the terms of a tile
 //   device/cuda_graph.hpp            Recording GPU work once, with exactly the dependencies that it has, to replay it with one call.
 //   convolution/trial.hpp            Random operands on which the plans for one problem are timed, and checked against the definition.
 //   convolution/tuner.hpp            Choosing a plan for each problem: from the cache, or else by timing what every engine proposes.
@@ -65,6 +72,7 @@
 //   layers/data_order.hpp            Which items make up a batch, and how each is cropped and flipped. A function of the batch's number alone.
 //   layers/data_gather.hpp           From stored items to a batch: choosing, cropping, flipping, subtracting the mean and scaling, in one pass.
 //   layers/data_settings.hpp         The keys that say how a data layer turns stored items into a batch.
+//   layers/data_unfold.hpp           From channel-first items to a packed batch in which the cells of a whole window are the channels of each position.
 //   layers/data.hpp                  What every layer with a data set shares. One of them only has to say what its items are.
 //   layers/file_data.hpp             MemoryData and DiskData: items from tensor files. They differ only in how a pass over the data ends.
 //   layers/fixed_data.hpp            Tensor and Constant: the same exact values in every batch. They are no data set, so they never end a test.
@@ -84,6 +92,7 @@
 //   layers/lstm.hpp                  LSTM: only the recurrent product is made step by step. Every other one covers all steps at once.
 //   layers/permute.hpp               Permute: puts the axes in another order.
 //   layers/placeholder_data.hpp      PlaceHolderData: a batch that a host program writes, or else a data set that --input or --shape supplies.
+//   layers/pooling_tiles.hpp         Max pooling over overlapping 3 by 3 windows. A thread takes a tile of them, so that it reads each cell once.
 //   layers/pooling_window.hpp        The cells of a pooling window, and the windows of a cell.
 //   layers/pooling_max.hpp           Max pooling. Forward notes where each maximum came from, so backward never reads the large input.
 //   layers/pooling.hpp               Pooling: the maximum or the mean of each window.
@@ -95,13 +104,17 @@
 //   graph/weights.hpp                Filling, loading and saving the parameters of a net.
 //   graph/build.hpp                  From a net file to the graph of one phase, with only the layers and data that are needed.
 //   plan/arena.hpp                   Places every short-lived value in one block of memory, reusing the space of those that are dead.
+//   plan/footprint.hpp               Whether a net fits in its device's memory, and what to tell its user when it does not.
 //   plan/hazards.hpp                 Which earlier steps each step must wait for, judged by the bytes that they touch. All others may run beside it.
 //   rewrites/fuse_epilogue.hpp       A sum and a ReLU join the epilogue of the layer before them, and a Dropout that does nothing goes.
 //   rewrites/fold_normalization.hpp  In testing, a BatchNormalization with running statistics becomes part of the weights and bias before it.
+//   rewrites/fuse_lrn.hpp            The usual LRN is computed by the max pooling after it, as that reads its cells.
 //   rewrites/merge_groups.hpp        cuDNN runs two groups slower than one convolution of twice the arithmetic, with zeros between the groups.
 //   rewrites/narrow_data.hpp         A batch that every reader narrows anyway is gathered as StorageT.
+//   rewrites/split_concat.hpp        A convolution of two joined tensors is the sum of a convolution of each. Where its output is narrower than they
 //   rewrites/unfold_stem.hpp         A first convolution on very few channels would multiply mostly padding. Gathering neighbouring cells into the
 //   rewrites/rewrites.hpp            The order of the rewrites. A net gives the same results, within rounding, with all of them off.
+//   steps/update_exchange.hpp        The steps that add up the losses and gradients of all ranks. Each waits only for its own, so backward runs on.
 //   steps/update_rule.hpp            The arithmetic of the solvers, for one weight.
 //   steps/update.hpp                 The steps that end an iteration: look at all gradients, decide, and update every parameter.
 //   run/program.hpp                  One phase of a net, planned down to its launches, and the means to run it.
@@ -112,16 +125,31 @@
 //   cli/terminal.hpp                 The command line's console: results on standard output; notices, and a progress bar, on standard error.
 //   cli/arguments.hpp                The operands and options of one command.
 //   cli/activate_command.hpp         marvin activate.
+//   cli/doctor_command.hpp           marvin doctor: what this build has and finds, whether it computes correctly, and what to fix.
 //   cli/label_shapes.hpp             With --shape, the labels that were left out get the shapes that their losses need.
-//   cli/info_command.hpp             marvin info: a net's shapes, parameters, FLOPs and memory, or the records of a file. Nothing is allocated or run.
 //   cli/layers_command.hpp           marvin layers: the reference page, or the same as JSON, from the layers' own attribute lists.
+//   cli/net_json.hpp                 A phase of a net as JSON, with every default and shape filled in, so that other programs need no parser of net files.
+//   cli/info_command.hpp             marvin info: a net's shapes, parameters, FLOPs and memory, or the records of a file. Nothing is allocated or run.
 //   run/state_file.hpp               The file beside a snapshot's weights that holds the rest of a run. docs/formats.md gives its records.
-//   run/snapshot.hpp                 Snapshots: taking a run's state from a model and putting it back, writing it, and finding the one to resume from.
+//   run/run_state.hpp                All of a run but its weights: taking it from a model as records, and putting it back.
+//   run/divergence.hpp               Dry passes of training, which find the starting loss scale and keep diverged weights out of every file.
+//   run/sharing.hpp                  How the ranks share out the batches of training, and those of its tests.
+//   run/snapshot.hpp                 The snapshots under one path: writing them while training goes on, and finding the one to resume from.
+//   run/starting_weights.hpp         What it means for training that some parameters come from files and others from their fillers.
 //   run/training_log.hpp             The CSV log of a training run.
 //   run/solver.hpp                   Solver: the training loop.
+//   device/nccl.hpp                  Ranks that add up through NCCL. They find each other by NCCL's own environment variables.
+//   cli/launchers.hpp                What torchrun, mpirun and srun tell a process about its place in a job, and what NCCL must be told in turn.
+//   cli/other_ranks.hpp              The processes that rank 0 starts for a list of GPUs, and a thread that ends a rank when the others are lost.
+//   cli/job.hpp                      Makes this process one rank of a training job, if a launcher or a list of GPUs asks for several.
 //   cli/run_commands.hpp             marvin train, test and extract.
 //   cli/time_command.hpp             marvin time: how long an iteration takes, and each step against the least that it could take.
 //   cli/command_line.hpp             The whole command line, as a function, so that a program with layers of its own has it too.
+//   embed/helpers.hpp                The small names that programs written for the original Marvin use beside Net and Solver.
+//   embed/net_program.hpp            The program of a Net, which may be a global, and may have others beside it on other threads.
+//   embed/handover.hpp               The response of a data layer that has data of its own, which a host program may either read or write.
+//   embed/response.hpp               Response: a named tensor of a net, as a host program reads and writes it.
+//   embed/net.hpp                    Net: running a net from a host program.
 #pragma once
 
 #include <cublasLt.h>
@@ -130,17 +158,23 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 #include <cudnn.h>
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <netinet/in.h>
 #include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <bit>
+#include <bitset>
 #include <cctype>
 #include <cerrno>
 #include <charconv>
@@ -202,7 +236,7 @@
 
 namespace marvin {
 
-inline constexpr const char* kVersion = "0.2.0";
+inline constexpr const char* kVersion = "0.3.0";
 
 // Every count and offset. A response may hold more than 2^31 elements.
 using Index = std::int64_t;
@@ -241,6 +275,13 @@ std::string text(const Parts&... parts) {
 inline std::string exact_text(double number) {
   std::array<char, 32> digits{};
   return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr};
+}
+
+// The same for the number's own type, so that the float 0.9 stays 0.9.
+template <class Number>
+std::string exact_text(Number number, std::chars_format format) {
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), number, format).ptr};
 }
 
 inline std::string fixed_text(double number, int decimals) {
@@ -348,6 +389,544 @@ auto at_place(const std::string& place, const Work& work) {
 
 }  // namespace marvin
 
+// ==== base/environment.hpp ===========================================================================================
+// Reading environment variables.
+
+namespace marvin {
+
+inline std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+// Nothing if it is unset or empty.
+inline std::optional<Index> environment_number(const char* name) {
+  const std::string digits = environment(name);
+  if (digits.empty()) return std::nullopt;
+  int number = -1;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), number);
+  if (error != std::errc() || end != digits.data() + digits.size() || number < 0)
+    fail("the environment variable ", name, " must be a whole number from 0, not ", quote(digits));
+  return number;
+}
+
+}  // namespace marvin
+
+// ==== base/shape.hpp =================================================================================================
+// Tensor shapes: items, channels, then any spatial axes.
+
+namespace marvin {
+
+inline constexpr int kMaxRank = 8;
+inline constexpr Index kMaxAxis = INT32_MAX;  // Files hold each axis in 32 bits.
+inline constexpr Index kMaxElements = Index{1} << 48;
+
+struct Shape : std::vector<Index> {
+  using std::vector<Index>::vector;
+
+  Shape(Index items, Index channels, const std::vector<Index>& spatial) : std::vector<Index>{items, channels} {
+    insert(end(), spatial.begin(), spatial.end());
+  }
+
+  int rank() const { return static_cast<int>(size()); }
+  Index items() const { return empty() ? 1 : front(); }
+  Index channels() const { return rank() < 2 ? 1 : (*this)[1]; }
+  Shape spatial() const { return from(2); }
+  Index count() const { return product_from(0); }
+  Index item_size() const { return product_from(1); }
+  Index positions() const { return product_from(2); }
+
+  Shape from(int axis) const { return Shape(begin() + lesser(axis, rank()), end()); }
+
+  Shape with(int axis, Index size) const {
+    Shape changed = *this;
+    changed.at(axis) = size;
+    return changed;
+  }
+
+  // Adds axes of size 1 at the end.
+  Shape extended_to(int new_rank) const {
+    Shape extended = *this;
+    extended.resize(greater(rank(), new_rank), 1);
+    return extended;
+  }
+
+  friend std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+    stream << '[';
+    for (int axis = 0; axis < shape.rank(); ++axis) stream << (axis > 0 ? "," : "") << shape[axis];
+    return stream << ']';
+  }
+
+  // After this, no product of the axes overflows.
+  void check_limits() const {
+    if (rank() > kMaxRank) fail("a tensor has ", rank(), " axes; the limit is ", kMaxRank);
+    double elements = 1;
+    for (const Index size : *this) {
+      if (size < 0 || size > kMaxAxis) fail("shape ", *this, " has an axis outside 0..", kMaxAxis);
+      elements *= static_cast<double>(greater<Index>(size, 1));
+    }
+    if (elements > kMaxElements) fail("shape ", *this, " has more than the limit of 2^48 elements");
+  }
+
+ private:
+  Index product_from(int first) const {
+    Index product = 1;
+    for (int axis = first; axis < rank(); ++axis) product *= (*this)[axis];
+    return product;
+  }
+};
+
+}  // namespace marvin
+
+// ==== io/element.hpp =================================================================================================
+// The element types of tensors, and conversion among them.
+
+namespace marvin {
+
+// The first thirteen are numbered as in tensor files. No file holds BFloat16.
+enum class Element : std::uint8_t {
+  Half,
+  Float,
+  Double,
+  UInt8,
+  UInt16,
+  UInt32,
+  UInt64,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  Char,
+  Bool,
+  BFloat16
+};
+
+struct ElementInfo {
+  const char* name;
+  int size;
+  const char* numpy;
+};
+
+inline constexpr std::array<ElementInfo, 14> kElements{{{"half", 2, "f2"},
+                                                        {"float", 4, "f4"},
+                                                        {"double", 8, "f8"},
+                                                        {"uint8", 1, "u1"},
+                                                        {"uint16", 2, "u2"},
+                                                        {"uint32", 4, "u4"},
+                                                        {"uint64", 8, "u8"},
+                                                        {"int8", 1, "i1"},
+                                                        {"int16", 2, "i2"},
+                                                        {"int32", 4, "i4"},
+                                                        {"int64", 8, "i8"},
+                                                        {"char", 1, "S1"},
+                                                        {"bool", 1, "b1"},
+                                                        {"bfloat16", 2, "none"}}};
+
+constexpr const ElementInfo& about(Element element) { return kElements[static_cast<int>(element)]; }
+
+template <class T>
+inline constexpr Element kElementOf = std::is_same_v<T, __half>          ? Element::Half
+                                      : std::is_same_v<T, __nv_bfloat16> ? Element::BFloat16
+                                      : std::is_same_v<T, float>         ? Element::Float
+                                                                         : Element::Double;
+
+// Data in a mapped file is not aligned; data on the GPU always is.
+template <class T>
+MARVIN_HOST_DEVICE T load_unaligned(const void* data, Index i) {
+#ifdef __CUDA_ARCH__
+  return static_cast<const T*>(data)[i];
+#else
+  T value;
+  std::memcpy(static_cast<void*>(&value), static_cast<const char*>(data) + i * sizeof(T), sizeof(T));
+  return value;
+#endif
+}
+
+template <class T>
+MARVIN_HOST_DEVICE T load_as(Element element, const void* data, Index i) {
+  switch (element) {
+    case Element::Half: return static_cast<T>(__half2float(load_unaligned<__half>(data, i)));
+    case Element::BFloat16: return static_cast<T>(__bfloat162float(load_unaligned<__nv_bfloat16>(data, i)));
+    case Element::Float: return static_cast<T>(load_unaligned<float>(data, i));
+    case Element::Double: return static_cast<T>(load_unaligned<double>(data, i));
+    case Element::UInt16: return static_cast<T>(load_unaligned<std::uint16_t>(data, i));
+    case Element::UInt32: return static_cast<T>(load_unaligned<std::uint32_t>(data, i));
+    case Element::UInt64: return static_cast<T>(load_unaligned<std::uint64_t>(data, i));
+    case Element::Int16: return static_cast<T>(load_unaligned<std::int16_t>(data, i));
+    case Element::Int32: return static_cast<T>(load_unaligned<std::int32_t>(data, i));
+    case Element::Int64: return static_cast<T>(load_unaligned<std::int64_t>(data, i));
+    case Element::Int8:
+    case Element::Char: return static_cast<T>(load_unaligned<std::int8_t>(data, i));
+    default: return static_cast<T>(load_unaligned<std::uint8_t>(data, i));
+  }
+}
+
+}  // namespace marvin
+
+// ==== io/record.hpp ==================================================================================================
+// A tensor as it lies in a file, and a cursor for reading headers that may be cut or corrupt.
+
+namespace marvin {
+
+struct Record {
+  std::string name;
+  Element element = Element::Float;
+  Shape shape;
+  const char* data = nullptr;           // Row-major, little-endian, not aligned.
+  std::shared_ptr<const void> owner{};  // Keeps `data` alive.
+
+  Index bytes() const { return shape.count() * about(element).size; }
+  Index item_bytes() const { return shape.item_size() * about(element).size; }
+  double operator[](Index i) const { return load_as<double>(element, data, i); }
+
+  // Gives the record memory of its own, to be filled.
+  char* allocate() {
+    const auto storage = std::make_shared<std::vector<char>>(bytes());
+    owner = storage;
+    data = storage->data();
+    return storage->data();
+  }
+
+  template <class T>
+  static Record of(std::string name, Element element, Shape shape, std::vector<T> values) {
+    const auto storage = std::make_shared<const std::vector<T>>(std::move(values));
+    return {std::move(name), element, std::move(shape), reinterpret_cast<const char*>(storage->data()), storage};
+  }
+};
+
+class ByteReader {
+ public:
+  explicit ByteReader(std::string_view bytes) : rest_(bytes) {}
+
+  std::string_view rest() const { return rest_; }
+
+  std::string_view take(Index count, std::string_view what) {
+    if (count < 0 || count > std::ssize(rest_)) {
+      fail("the file is cut short or corrupt: ", what, " needs ", count, " bytes, and ", rest_.size(), " are left");
+    }
+    const std::string_view taken = rest_.substr(0, count);
+    rest_.remove_prefix(count);
+    return taken;
+  }
+
+  template <class T>
+  T read(std::string_view what) {
+    return load_unaligned<T>(take(sizeof(T), what).data(), 0);
+  }
+
+ private:
+  std::string_view rest_;
+};
+
+template <class T>
+std::string_view bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+}  // namespace marvin
+
+// ==== device/device.hpp ==============================================================================================
+// The processor that a net runs on, and its memory.
+
+#if !defined(__CUDACC__) && !defined(MARVIN_CPU_ONLY)
+#error "Compile marvin.hpp with nvcc, or define MARVIN_CPU_ONLY for a build that never uses a GPU."
+#endif
+
+// CUDA 13 gave the plain names to the calls that carry a graph edge's data.
+#if CUDART_VERSION >= 13000
+#define MARVIN_WITH_EDGES(function, version) function
+#else
+#define MARVIN_WITH_EDGES(function, version) function##_##version
+#endif
+
+namespace marvin {
+
+inline void check(cudaError_t status, std::string_view doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Clears it, so that a program that catches the error can go on.
+  fail("CUDA failed while ", doing, ": ", cudaGetErrorString(status));
+}
+
+// Owns a handle of a C library. Errors in releasing it are dropped: at exit, CUDA may be gone already.
+template <auto kRelease>
+struct Releases {
+  void operator()(auto* handle) const { kRelease(handle); }
+};
+template <class Handle, auto kRelease>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Releases<kRelease>>;
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using Memory = std::shared_ptr<char>;
+
+// It neither waits for the default stream nor holds it up.
+inline Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+  return Stream(stream);
+}
+
+inline Event make_event(unsigned flags = cudaEventDisableTiming) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, flags), "creating an event");
+  return Event(event);
+}
+
+// No driver and no card both count as none. Any other trouble is an error, never a quiet move to the CPU.
+inline int gpu_count() {
+#ifdef __CUDACC__
+  int driver = 0;
+  int count = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorNoDevice || status == cudaErrorStubLibrary) return 0;
+  check(status, "looking for GPUs (--device cpu runs without them)");
+  return count;
+#else
+  return 0;
+#endif
+}
+
+// What a process could take before the kernel kills it.
+inline Index free_host_bytes() {
+  std::ifstream figures("/proc/meminfo");
+  Index bytes = 0;
+  for (std::string name, rest; figures >> name && std::getline(figures, rest);) {
+    if (name == "MemAvailable:" || name == "SwapFree:") bytes += std::stoll(rest) << 10;
+  }
+  return bytes > 0 ? bytes : INT64_MAX / 2;
+}
+
+// Work goes to the default stream, so it is in order with a host program's plain cudaMemcpy.
+class Device {
+ public:
+  static constexpr int kCpu = -1;
+  static constexpr Index kAlignment = 256;
+
+  explicit Device(int id = kCpu) : id_(id) {
+    if (!is_gpu()) return;
+    require_gpu(id);
+    at_place(text("GPU ", id, " cannot be used (choose another with --device)"), [&] {
+      select();
+      check(cudaGetDeviceProperties(&properties_, id), "reading its properties");
+    });
+  }
+
+  static void require_gpu(int id) {
+    if (const int count = gpu_count(); id >= count)
+      fail("there is no GPU ", id, ": this machine has ", count, ". Choose with --device N or --device cpu");
+  }
+
+  int id() const { return id_; }
+  bool is_gpu() const { return id_ != kCpu; }
+  const cudaDeviceProp& properties() const { return properties_; }
+  std::string name() const { return is_gpu() ? properties_.name : "CPU"; }
+
+  // The nominal rates of a GPU.
+  double kilohertz(cudaDeviceAttr clock = cudaDevAttrClockRate) const {
+    int rate = 0;
+    check(cudaDeviceGetAttribute(&rate, clock, id_), "reading the GPU's clocks");
+    return rate;
+  }
+  double bytes_per_millisecond() const {
+    return kilohertz(cudaDevAttrMemoryClockRate) * properties_.memoryBusWidth / 4;
+  }
+
+  // CUDA's current device belongs to the thread.
+  void select() const {
+    if (is_gpu()) check(cudaSetDevice(id_), "selecting the GPU");
+  }
+
+  Index free_bytes() const {
+    if (!is_gpu()) return free_host_bytes();
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "measuring free memory");
+    return static_cast<Index>(free);
+  }
+
+  // Zeroed, and rounded up so that a kernel may read a whole last pack.
+  Memory allocate(Index bytes) const {
+    bytes = round_up(greater<Index>(bytes, 1), kAlignment);
+    void* start = nullptr;
+    if (is_gpu() && cudaMalloc(&start, bytes) != cudaSuccess) {
+      cudaGetLastError();
+      fail("out of GPU memory: ", bytes_text(bytes), " more are needed, and ", bytes_text(free_bytes()), " are free");
+    }
+    if (!is_gpu()) start = std::aligned_alloc(kAlignment, bytes);
+    if (!start) fail("out of memory: ", bytes_text(bytes), " more are needed");
+    Memory memory(static_cast<char*>(start), is_gpu() ? +[](char* p) { cudaFree(p); } : +[](char* p) { std::free(p); });
+    zero(start, bytes);
+    return memory;
+  }
+
+  // Host memory that the GPU copies from and to without the host's help.
+  Memory allocate_pinned(Index bytes) const {
+    if (!is_gpu()) return allocate(bytes);
+    void* start = nullptr;
+    check(cudaMallocHost(&start, greater<Index>(bytes, 1)), "pinning " + bytes_text(bytes) + " of host memory");
+    return {static_cast<char*>(start), [](char* p) { cudaFreeHost(p); }};
+  }
+
+  void zero(void* target, Index bytes, cudaStream_t stream = cudaStreamLegacy) const {
+    if (is_gpu()) return check(cudaMemsetAsync(target, 0, bytes, stream), "clearing memory");
+    std::memset(target, 0, bytes);
+  }
+
+  // In any direction. The host's side may be reused, or read, on return.
+  void copy(void* target, const void* source, Index bytes) const {
+    copy_later(target, source, bytes);
+    wait();
+  }
+
+  void copy_later(void* target, const void* source, Index bytes, cudaStream_t stream = cudaStreamLegacy) const {
+    if (is_gpu()) return check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream), "copying memory");
+    if (bytes > 0) std::memcpy(target, source, bytes);
+  }
+
+  void wait(cudaStream_t stream = cudaStreamLegacy) const {
+    if (is_gpu()) check(cudaStreamSynchronize(stream), "running the net");
+  }
+
+ private:
+  int id_;
+  cudaDeviceProp properties_{};
+};
+
+// Where a step is sent.
+struct Queue {
+  const Device* device;
+  cudaStream_t stream = cudaStreamLegacy;
+  bool weights_are_settled = false;  // A kernel that starts early may read them before await_inputs().
+};
+
+// A point in a stream that the host can wait for. On the CPU, work is done by the time that it is marked.
+class Marker {
+ public:
+  void set(const Queue& queue) {
+    if (!queue.device->is_gpu()) return;
+    if (!event_) event_ = make_event();
+    check(cudaEventRecord(event_.get(), queue.stream), "marking a stream");
+  }
+
+  void wait() const {
+    if (event_) check(cudaEventSynchronize(event_.get()), "running the net");
+  }
+
+  void hold_up(cudaStream_t stream) const {
+    if (event_) check(cudaStreamWaitEvent(stream, event_.get()), "ordering two streams");
+  }
+
+ private:
+  Event event_;
+};
+
+// Times work that is sent to the default stream, by the clock of the processor that does it.
+class Stopwatch {
+ public:
+  explicit Stopwatch(const Device& device) {
+    if (device.is_gpu()) start_ = make_event(cudaEventDefault), stop_ = make_event(cudaEventDefault);
+  }
+
+  template <class Work>
+  double milliseconds(const Work& work) const {
+    const auto began = std::chrono::steady_clock::now();
+    if (start_) check(cudaEventRecord(start_.get(), cudaStreamLegacy), "timing");
+    work();
+    if (!start_) return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - began).count();
+    float elapsed = 0;
+    check(cudaEventRecord(stop_.get(), cudaStreamLegacy), "timing");
+    check(cudaEventSynchronize(stop_.get()), "timing");
+    check(cudaEventElapsedTime(&elapsed, start_.get(), stop_.get()), "timing");
+    return elapsed;
+  }
+
+ private:
+  Event start_;
+  Event stop_;
+};
+
+}  // namespace marvin
+
+// ==== device/ranks.hpp ===============================================================================================
+// The processes that train one net together, a GPU each, and the one thing that they do together: add up.
+
+namespace marvin {
+
+// Which of all the ranks' training batches are this one's.
+struct Shard {
+  Index rank = 0;
+  Index count = 1;
+  Index run = 1;  // A rank reads so many batches in a row: more than one where a layer remembers the last.
+
+  // As one rank would number it, with `count` times the train_iter.
+  MARVIN_HOST_DEVICE Index number(Index batch) const { return batch * count + rank; }
+  MARVIN_HOST_DEVICE Index place_in_data(Index batch) const {
+    return run == 1 ? number(batch) : number(batch / run) * run + batch % run;
+  }
+};
+
+// As it is, a process on its own. Every rank must make the same calls in the same order.
+class Ranks {
+ public:
+  const Index rank;
+  const Index count;
+
+  explicit Ranks(Index own = 0, Index all = 1) : rank(own), count(all) {}
+  Ranks(const Ranks&) = delete;
+  Ranks& operator=(const Ranks&) = delete;
+  virtual ~Ranks() = default;
+
+  virtual void connect(const Device& /*device*/) {}
+  virtual void disconnect() {}
+
+  struct Health {
+    Index sums = 0;       // So far. While it rises, the ranks are in step.
+    std::string error{};  // Why the connection is lost.
+  };
+
+  // It may be called on another thread, while this one waits.
+  virtual Health health() const { return {}; }
+
+  // Sends work that replaces numbers on the device with their sums over the ranks: UInt8, Float or Double.
+  virtual void sum(const Queue& /*queue*/, void* /*numbers*/, Index /*length*/, Element /*element*/) {}
+
+  // Each rank's bytes, end to end. All give equally many. Unless alone, it waits for the device.
+  std::string gather_bytes(const Device& device, std::string_view own) {
+    if (count == 1) return std::string(own);
+    std::string all(count * own.size(), '\0');
+    all.replace(rank * own.size(), own.size(), own);
+    if (std::ssize(all) > capacity_) buffer_ = device.allocate(capacity_ = std::ssize(all));
+    device.copy(buffer_.get(), all.data(), std::ssize(all));
+    sum({&device}, buffer_.get(), std::ssize(all), Element::UInt8);
+    device.copy(all.data(), buffer_.get(), std::ssize(all));
+    return all;
+  }
+
+  template <class T>
+  std::vector<T> gather(const Device& device, const T& own) {
+    std::vector<T> all(count);
+    std::memcpy(static_cast<void*>(all.data()), gather_bytes(device, bytes_of(own)).data(), count * sizeof(T));
+    return all;
+  }
+
+  Index largest(const Device& device, Index own) { return std::ranges::max(gather(device, own)); }
+  bool any(const Device& device, bool own) { return largest(device, own) != 0; }
+
+  // That of the first rank whose text is not empty.
+  std::string first_text(const Device& device, std::string own) {
+    own.resize(largest(device, std::ssize(own)) + 1);
+    const std::string all = gather_bytes(device, own);
+    return all.c_str() + lesser(all.find_first_not_of('\0'), all.size());
+  }
+
+ private:
+  Memory buffer_;
+  Index capacity_ = 0;
+};
+
+}  // namespace marvin
+
 // ==== io/file.hpp ====================================================================================================
 // Reading a file by mapping it, and replacing one so that it is always whole.
 
@@ -409,6 +988,12 @@ inline std::string real_path(const std::string& path) {
   return error ? path : real;
 }
 
+// A process id would not do: containers and machines that share a folder have the same ones.
+inline std::string unique_name() {
+  std::random_device entropy;
+  return text(std::hex, entropy(), '-', entropy());
+}
+
 // Written beside its target, which it replaces only on commit(). Dropped without that, it leaves nothing behind.
 class OutputFile {
  public:
@@ -436,10 +1021,22 @@ class OutputFile {
     ::fsync(folder.number());  // Makes the new name last. Not every file system can.
   }
 
+  // Those that killed processes left, of the targets whose names start so.
+  static void remove_drafts(const std::string& folder, const std::string& start) {
+    std::error_code error;
+    for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+      const std::string name = entry.path().filename();
+      if (name.starts_with('.' + start) && name.ends_with(kDraftEnding)) std::filesystem::remove(entry, error);
+    }
+  }
+
  private:
+  static constexpr std::string_view kDraftEnding = ".marvin-partial";
+
   static std::string draft_name(const std::string& target) {
-    static std::atomic<int> drafts{0};
-    return text(folder_of(target), "/.marvin-", ::getpid(), '-', drafts++, ".partial");
+    constexpr std::size_t kKept = 200;  // A name has at most 255 bytes.
+    const std::string name = std::filesystem::path(target).filename();
+    return text(folder_of(target), "/.", name.substr(0, kKept), '.', unique_name(), kDraftEnding);
   }
 
   int create_draft() const {
@@ -450,7 +1047,7 @@ class OutputFile {
     if (error) fail("cannot make the folder of ", quote(path_), ": ", error.message());
     // A private file stays private when it is replaced.
     const mode_t mode = exists(status) ? static_cast<mode_t>(status.permissions()) & 0777 : 0666;
-    const int number = ::open(draft_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, mode);
+    const int number = ::open(draft_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     check(number >= 0);
     return number;
   }
@@ -682,219 +1279,6 @@ class JsonParser {
   int line_ = 1;
   int column_ = 1;
 };
-
-}  // namespace marvin
-
-// ==== base/shape.hpp =================================================================================================
-// Tensor shapes: items, channels, then any spatial axes.
-
-namespace marvin {
-
-inline constexpr int kMaxRank = 8;
-inline constexpr Index kMaxAxis = INT32_MAX;  // Files hold each axis in 32 bits.
-inline constexpr Index kMaxElements = Index{1} << 48;
-
-struct Shape : std::vector<Index> {
-  using std::vector<Index>::vector;
-
-  Shape(Index items, Index channels, const std::vector<Index>& spatial) : std::vector<Index>{items, channels} {
-    insert(end(), spatial.begin(), spatial.end());
-  }
-
-  int rank() const { return static_cast<int>(size()); }
-  Index items() const { return empty() ? 1 : front(); }
-  Index channels() const { return rank() < 2 ? 1 : (*this)[1]; }
-  Shape spatial() const { return from(2); }
-  Index count() const { return product_from(0); }
-  Index item_size() const { return product_from(1); }
-  Index positions() const { return product_from(2); }
-
-  Shape from(int axis) const { return Shape(begin() + lesser(axis, rank()), end()); }
-
-  Shape with(int axis, Index size) const {
-    Shape changed = *this;
-    changed.at(axis) = size;
-    return changed;
-  }
-
-  // Adds axes of size 1 at the end.
-  Shape extended_to(int new_rank) const {
-    Shape extended = *this;
-    extended.resize(greater(rank(), new_rank), 1);
-    return extended;
-  }
-
-  friend std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
-    stream << '[';
-    for (int axis = 0; axis < shape.rank(); ++axis) stream << (axis > 0 ? "," : "") << shape[axis];
-    return stream << ']';
-  }
-
-  // After this, no product of the axes overflows.
-  void check_limits() const {
-    if (rank() > kMaxRank) fail("a tensor has ", rank(), " axes; the limit is ", kMaxRank);
-    double elements = 1;
-    for (const Index size : *this) {
-      if (size < 0 || size > kMaxAxis) fail("shape ", *this, " has an axis outside 0..", kMaxAxis);
-      elements *= static_cast<double>(greater<Index>(size, 1));
-    }
-    if (elements > kMaxElements) fail("shape ", *this, " has more than the limit of 2^48 elements");
-  }
-
- private:
-  Index product_from(int first) const {
-    Index product = 1;
-    for (int axis = first; axis < rank(); ++axis) product *= (*this)[axis];
-    return product;
-  }
-};
-
-}  // namespace marvin
-
-// ==== io/element.hpp =================================================================================================
-// The element types of tensors, and conversion among them.
-
-namespace marvin {
-
-// The first thirteen are numbered as in tensor files. No file holds BFloat16.
-enum class Element : std::uint8_t {
-  Half,
-  Float,
-  Double,
-  UInt8,
-  UInt16,
-  UInt32,
-  UInt64,
-  Int8,
-  Int16,
-  Int32,
-  Int64,
-  Char,
-  Bool,
-  BFloat16
-};
-
-struct ElementInfo {
-  const char* name;
-  int size;
-  const char* numpy;
-};
-
-inline constexpr std::array<ElementInfo, 14> kElements{{{"half", 2, "f2"},
-                                                        {"float", 4, "f4"},
-                                                        {"double", 8, "f8"},
-                                                        {"uint8", 1, "u1"},
-                                                        {"uint16", 2, "u2"},
-                                                        {"uint32", 4, "u4"},
-                                                        {"uint64", 8, "u8"},
-                                                        {"int8", 1, "i1"},
-                                                        {"int16", 2, "i2"},
-                                                        {"int32", 4, "i4"},
-                                                        {"int64", 8, "i8"},
-                                                        {"char", 1, "S1"},
-                                                        {"bool", 1, "b1"},
-                                                        {"bfloat16", 2, "none"}}};
-
-constexpr const ElementInfo& about(Element element) { return kElements[static_cast<int>(element)]; }
-
-template <class T>
-inline constexpr Element kElementOf = std::is_same_v<T, __half>          ? Element::Half
-                                      : std::is_same_v<T, __nv_bfloat16> ? Element::BFloat16
-                                      : std::is_same_v<T, float>         ? Element::Float
-                                                                         : Element::Double;
-
-// Data in a mapped file is not aligned; data on the GPU always is.
-template <class T>
-MARVIN_HOST_DEVICE T load_unaligned(const void* data, Index i) {
-#ifdef __CUDA_ARCH__
-  return static_cast<const T*>(data)[i];
-#else
-  T value;
-  std::memcpy(static_cast<void*>(&value), static_cast<const char*>(data) + i * sizeof(T), sizeof(T));
-  return value;
-#endif
-}
-
-template <class T>
-MARVIN_HOST_DEVICE T load_as(Element element, const void* data, Index i) {
-  switch (element) {
-    case Element::Half: return static_cast<T>(__half2float(load_unaligned<__half>(data, i)));
-    case Element::BFloat16: return static_cast<T>(__bfloat162float(load_unaligned<__nv_bfloat16>(data, i)));
-    case Element::Float: return static_cast<T>(load_unaligned<float>(data, i));
-    case Element::Double: return static_cast<T>(load_unaligned<double>(data, i));
-    case Element::UInt16: return static_cast<T>(load_unaligned<std::uint16_t>(data, i));
-    case Element::UInt32: return static_cast<T>(load_unaligned<std::uint32_t>(data, i));
-    case Element::UInt64: return static_cast<T>(load_unaligned<std::uint64_t>(data, i));
-    case Element::Int16: return static_cast<T>(load_unaligned<std::int16_t>(data, i));
-    case Element::Int32: return static_cast<T>(load_unaligned<std::int32_t>(data, i));
-    case Element::Int64: return static_cast<T>(load_unaligned<std::int64_t>(data, i));
-    case Element::Int8:
-    case Element::Char: return static_cast<T>(load_unaligned<std::int8_t>(data, i));
-    default: return static_cast<T>(load_unaligned<std::uint8_t>(data, i));
-  }
-}
-
-}  // namespace marvin
-
-// ==== io/record.hpp ==================================================================================================
-// A tensor as it lies in a file, and a cursor for reading headers that may be cut or corrupt.
-
-namespace marvin {
-
-struct Record {
-  std::string name;
-  Element element = Element::Float;
-  Shape shape;
-  const char* data = nullptr;           // Row-major, little-endian, not aligned.
-  std::shared_ptr<const void> owner{};  // Keeps `data` alive.
-
-  Index bytes() const { return shape.count() * about(element).size; }
-  Index item_bytes() const { return shape.item_size() * about(element).size; }
-  double operator[](Index i) const { return load_as<double>(element, data, i); }
-
-  // Gives the record memory of its own, to be filled.
-  char* allocate() {
-    const auto storage = std::make_shared<std::vector<char>>(bytes());
-    owner = storage;
-    data = storage->data();
-    return storage->data();
-  }
-
-  template <class T>
-  static Record of(std::string name, Element element, Shape shape, std::vector<T> values) {
-    const auto storage = std::make_shared<const std::vector<T>>(std::move(values));
-    return {std::move(name), element, std::move(shape), reinterpret_cast<const char*>(storage->data()), storage};
-  }
-};
-
-class ByteReader {
- public:
-  explicit ByteReader(std::string_view bytes) : rest_(bytes) {}
-
-  std::string_view rest() const { return rest_; }
-
-  std::string_view take(Index count, std::string_view what) {
-    if (count < 0 || count > std::ssize(rest_)) {
-      fail("the file is cut short or corrupt: ", what, " needs ", count, " bytes, and ", rest_.size(), " are left");
-    }
-    const std::string_view taken = rest_.substr(0, count);
-    rest_.remove_prefix(count);
-    return taken;
-  }
-
-  template <class T>
-  T read(std::string_view what) {
-    return load_unaligned<T>(take(sizeof(T), what).data(), 0);
-  }
-
- private:
-  std::string_view rest_;
-};
-
-template <class T>
-std::string_view bytes_of(const T& value) {
-  return {reinterpret_cast<const char*>(&value), sizeof value};
-}
 
 }  // namespace marvin
 
@@ -1235,8 +1619,10 @@ class Attributes {
   static std::string json_of(const T& member) {
     if constexpr (std::is_same_v<T, bool>) {
       return member ? "true" : "false";
-    } else if constexpr (std::is_arithmetic_v<T>) {
+    } else if constexpr (std::is_integral_v<T>) {
       return text(member);
+    } else if constexpr (std::is_floating_point_v<T>) {
+      return exact_text(member, std::chars_format::general);
     } else if constexpr (std::is_same_v<T, std::string>) {
       return json_string(member);
     } else {
@@ -1270,6 +1656,8 @@ struct Console {
   virtual bool stop_requested() { return false; }
 };
 
+class Ranks;
+
 struct Options {
   std::vector<int> devices{};  // GPU numbers, or Device::kCpu. Empty: as the net file says.
   std::optional<std::uint64_t> seed{};
@@ -1281,204 +1669,7 @@ struct Options {
   std::map<std::string, Shape> shapes{};        // Data responses, and the shapes of random data that feeds them.
   Names labels{};                               // Those of them that get zeros instead.
   std::shared_ptr<Console> console = std::make_shared<Console>();
-};
-
-}  // namespace marvin
-
-// ==== device/device.hpp ==============================================================================================
-// The processor that a net runs on, and its memory.
-
-#if !defined(__CUDACC__) && !defined(MARVIN_CPU_ONLY)
-#error "Compile marvin.hpp with nvcc, or define MARVIN_CPU_ONLY for a build that never uses a GPU."
-#endif
-
-// CUDA 13 gave the plain names to the calls that carry a graph edge's data.
-#if CUDART_VERSION >= 13000
-#define MARVIN_WITH_EDGES(function, version) function
-#else
-#define MARVIN_WITH_EDGES(function, version) function##_##version
-#endif
-
-namespace marvin {
-
-inline void check(cudaError_t status, std::string_view doing) {
-  if (status == cudaSuccess) return;
-  cudaGetLastError();  // Clears it, so that a program that catches the error can go on.
-  fail("CUDA failed while ", doing, ": ", cudaGetErrorString(status));
-}
-
-// Owns a handle of a C library. Errors in releasing it are dropped: at exit, CUDA may be gone already.
-template <auto kRelease>
-struct Releases {
-  void operator()(auto* handle) const { kRelease(handle); }
-};
-template <class Handle, auto kRelease>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Releases<kRelease>>;
-
-using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
-using Event = Owned<cudaEvent_t, cudaEventDestroy>;
-using Memory = std::shared_ptr<char>;
-
-// It neither waits for the default stream nor holds it up.
-inline Stream make_stream() {
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
-  return Stream(stream);
-}
-
-inline Event make_event(unsigned flags = cudaEventDisableTiming) {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, flags), "creating an event");
-  return Event(event);
-}
-
-// No driver and no card both count as none. Any other trouble is an error, never a quiet move to the CPU.
-inline int gpu_count() {
-#ifdef __CUDACC__
-  int driver = 0;
-  int count = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaErrorNoDevice || status == cudaErrorStubLibrary) return 0;
-  check(status, "looking for GPUs (--device cpu runs without them)");
-  return count;
-#else
-  return 0;
-#endif
-}
-
-// Work goes to the default stream, so it is in order with a host program's plain cudaMemcpy.
-class Device {
- public:
-  static constexpr int kCpu = -1;
-  static constexpr Index kAlignment = 256;
-
-  explicit Device(int id = kCpu) : id_(id) {
-    if (!is_gpu()) return;
-    if (const int count = gpu_count(); id >= count) {
-      fail("there is no GPU ", id, ": this machine has ", count, ". Choose with --device N or --device cpu");
-    }
-    at_place(text("GPU ", id, " cannot be used (choose another with --device)"), [&] {
-      select();
-      check(cudaGetDeviceProperties(&properties_, id), "reading its properties");
-    });
-  }
-
-  int id() const { return id_; }
-  bool is_gpu() const { return id_ != kCpu; }
-  const cudaDeviceProp& properties() const { return properties_; }
-  std::string name() const { return is_gpu() ? properties_.name : "CPU"; }
-
-  // CUDA's current device belongs to the thread.
-  void select() const {
-    if (is_gpu()) check(cudaSetDevice(id_), "selecting the GPU");
-  }
-
-  Index free_bytes() const {
-    std::size_t free = SIZE_MAX / 2;
-    std::size_t total = 0;
-    if (is_gpu()) check(cudaMemGetInfo(&free, &total), "measuring free memory");
-    return static_cast<Index>(free);
-  }
-
-  // Zeroed, and rounded up so that a kernel may read a whole last pack.
-  Memory allocate(Index bytes) const {
-    bytes = round_up(greater<Index>(bytes, 1), kAlignment);
-    void* start = nullptr;
-    if (is_gpu() && cudaMalloc(&start, bytes) != cudaSuccess) {
-      cudaGetLastError();
-      fail("out of GPU memory: ", bytes_text(bytes), " more are needed, and ", bytes_text(free_bytes()), " are free");
-    }
-    if (!is_gpu()) start = std::aligned_alloc(kAlignment, bytes);
-    if (!start) fail("out of memory: ", bytes_text(bytes), " more are needed");
-    Memory memory(static_cast<char*>(start), is_gpu() ? +[](char* p) { cudaFree(p); } : +[](char* p) { std::free(p); });
-    zero(start, bytes);
-    return memory;
-  }
-
-  // Host memory that the GPU copies from and to without the host's help.
-  Memory allocate_pinned(Index bytes) const {
-    if (!is_gpu()) return allocate(bytes);
-    void* start = nullptr;
-    check(cudaMallocHost(&start, greater<Index>(bytes, 1)), "pinning " + bytes_text(bytes) + " of host memory");
-    return {static_cast<char*>(start), [](char* p) { cudaFreeHost(p); }};
-  }
-
-  void zero(void* target, Index bytes, cudaStream_t stream = cudaStreamLegacy) const {
-    if (is_gpu()) return check(cudaMemsetAsync(target, 0, bytes, stream), "clearing memory");
-    std::memset(target, 0, bytes);
-  }
-
-  // In any direction. The host's side may be reused, or read, on return.
-  void copy(void* target, const void* source, Index bytes) const {
-    copy_later(target, source, bytes);
-    wait();
-  }
-
-  void copy_later(void* target, const void* source, Index bytes, cudaStream_t stream = cudaStreamLegacy) const {
-    if (is_gpu()) return check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream), "copying memory");
-    if (bytes > 0) std::memcpy(target, source, bytes);
-  }
-
-  void wait(cudaStream_t stream = cudaStreamLegacy) const {
-    if (is_gpu()) check(cudaStreamSynchronize(stream), "running the net");
-  }
-
- private:
-  int id_;
-  cudaDeviceProp properties_{};
-};
-
-// Where a step is sent.
-struct Queue {
-  const Device* device;
-  cudaStream_t stream = cudaStreamLegacy;
-};
-
-// A point in a stream that the host can wait for. On the CPU, work is done by the time that it is marked.
-class Marker {
- public:
-  void set(const Queue& queue) {
-    if (!queue.device->is_gpu()) return;
-    if (!event_) event_ = make_event();
-    check(cudaEventRecord(event_.get(), queue.stream), "marking a stream");
-  }
-
-  void wait() const {
-    if (event_) check(cudaEventSynchronize(event_.get()), "running the net");
-  }
-
-  void hold_up(cudaStream_t stream) const {
-    if (event_) check(cudaStreamWaitEvent(stream, event_.get()), "ordering two streams");
-  }
-
- private:
-  Event event_;
-};
-
-// Times work that is sent to the default stream, by the clock of the processor that does it.
-class Stopwatch {
- public:
-  explicit Stopwatch(const Device& device) {
-    if (device.is_gpu()) start_ = make_event(cudaEventDefault), stop_ = make_event(cudaEventDefault);
-  }
-
-  template <class Work>
-  double milliseconds(const Work& work) const {
-    const auto began = std::chrono::steady_clock::now();
-    if (start_) check(cudaEventRecord(start_.get(), cudaStreamLegacy), "timing");
-    work();
-    if (!start_) return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - began).count();
-    float elapsed = 0;
-    check(cudaEventRecord(stop_.get(), cudaStreamLegacy), "timing");
-    check(cudaEventSynchronize(stop_.get()), "timing");
-    check(cudaEventElapsedTime(&elapsed, start_.get(), stop_.get()), "timing");
-    return elapsed;
-  }
-
- private:
-  Event start_;
-  Event stop_;
+  std::shared_ptr<Ranks> ranks{};  // The processes that train together. Null: this one alone.
 };
 
 }  // namespace marvin
@@ -1703,11 +1894,27 @@ MARVIN_HOST_DEVICE void store_pack(T* data, Index pack, const Pack& values) {
   reinterpret_cast<StoredPack<T>*>(data)[pack] = StoredPack<T>::of(values);
 }
 
+// Starts bringing a pack into the nearest cache, unless the tensor is absent.
+MARVIN_HOST_DEVICE inline void prefetch([[maybe_unused]] const StorageT* data, [[maybe_unused]] Index pack) {
+#ifdef __CUDA_ARCH__
+  if (data) asm volatile("prefetch.global.L1 [%0];" ::"l"(data + pack * kLanes));
+#endif
+}
+
 // Zeroes the padding lanes of the pack in `column`, for kernels that would turn a zero into something else.
 MARVIN_HOST_DEVICE inline Pack trimmed(Pack pack, Index column, Index channels) {
   const auto real = static_cast<int>(channels - column * kLanes);
   MARVIN_EACH_LANE(lane) pack[lane] = lane < real ? pack[lane] : 0;
   return pack;
+}
+
+// The activations that other layers can apply in passing. NaN stays NaN.
+enum class Rectifier : std::uint8_t { None, ReLU, ReLU6 };
+
+MARVIN_HOST_DEVICE inline Pack rectified(Pack values, Rectifier rectifier) {
+  if (rectifier != Rectifier::None) MARVIN_EACH_LANE(lane) values[lane] = values[lane] <= 0 ? 0 : values[lane];
+  if (rectifier == Rectifier::ReLU6) MARVIN_EACH_LANE(lane) values[lane] = values[lane] >= 6 ? 6 : values[lane];
+  return values;
 }
 
 // The gradient of a ReLU whose output is `gate`.
@@ -1791,6 +1998,11 @@ struct PackOut {
     if (adds) values += load_pack(data, pack);
     store_pack(data, pack, values);
   }
+
+  MARVIN_HOST_DEVICE void put(Index pack, const StoredPack<StorageT>& stored) const {
+    if (adds) return put(pack, stored.unpacked());
+    reinterpret_cast<StoredPack<StorageT>*>(data)[pack] = stored;
+  }
 };
 
 }  // namespace marvin
@@ -1799,6 +2011,8 @@ struct PackOut {
 // The three loops that run all arithmetic, on either processor: each cell, each row by a team, and column sums.
 
 namespace marvin {
+
+inline constexpr int kBlockThreads = 256;
 
 // The extent of a loop. Neighbouring columns should be neighbours in memory.
 struct Grid {
@@ -1825,24 +2039,31 @@ struct Team {
   // Every member must call these, and every member gets the result.
   template <class T>
   MARVIN_HOST_DEVICE T sum(T value) const {
-    for (int distance = size / 2; distance > 0; distance /= 2) value += from_partner(value, distance);
-    return value;
+    return combined(value, [](T a, T b) { return a + b; });
   }
 
   template <class T>
   MARVIN_HOST_DEVICE T max(T value) const {
-    for (int distance = size / 2; distance > 0; distance /= 2) value = greater(value, from_partner(value, distance));
-    return value;
+    return combined(value, [](T a, T b) { return greater(a, b); });
   }
 
-  template <class T>
-  MARVIN_HOST_DEVICE T from_partner(T value, [[maybe_unused]] int distance) const {
+  // A team is part of a warp, or a whole block.
+  template <class T, class Combine>
+  MARVIN_HOST_DEVICE T combined(T value, [[maybe_unused]] Combine combine) const {
 #ifdef __CUDA_ARCH__
-    const unsigned members = 0xffffffffU >> (32 - size) << (threadIdx.x % 32 - member);
-    return __shfl_xor_sync(members, value, distance);
-#else
-    return value;
+    const int in_warp = lesser(size, 32);
+    const unsigned members = 0xffffffffU >> (32 - in_warp) << (threadIdx.x % 32 - member % 32);
+    for (int distance = in_warp / 2; distance > 0; distance /= 2)
+      value = combine(value, __shfl_xor_sync(members, value, distance));
+    if (size <= 32) return value;
+    __shared__ T of_warp[kBlockThreads / 32];
+    __syncthreads();
+    if (member % 32 == 0) of_warp[member / 32] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (int warp = 1; warp < kBlockThreads / 32; ++warp) value = combine(value, of_warp[warp]);
 #endif
+    return value;
   }
 };
 
@@ -1852,7 +2073,6 @@ struct Summed {
   Total total;
 };
 
-inline constexpr int kBlockThreads = 256;
 inline constexpr int kSumBlocksAtOnce = 4;  // On one multiprocessor.
 inline constexpr Index kCellsPerThreadTask = 4096;
 
@@ -1874,6 +2094,8 @@ struct SumPlan {
     const Index most_useful = divide_up(grid.rows, kBlockThreads / width * kFewestRowsPerThread);
     chunks = greater<Index>(1, lesser(most_useful, blocks / tiles));
   }
+
+  Index blocks() const { return tiles * chunks; }
 };
 
 #ifdef __CUDACC__
@@ -1920,7 +2142,7 @@ __device__ void add_across_block(Lanes<T, kCount>& total, int width) {
   for (int warp = 1; warp < kWarps; ++warp) total += of_warp[warp][threadIdx.x];
 }
 
-// The block that ends last adds the others' partial sums in a fixed order, so the result is repeatable.
+// Of each group of blocks, the one that ends last adds the others' sums, in a fixed order, so the result is repeatable.
 // kInFlight terms are computed with no branch between them, so that their loads overlap.
 template <int kInFlight, class Term, class Finish, class Total>
 __global__ void __launch_bounds__(kBlockThreads, kSumBlocksAtOnce)
@@ -1945,19 +2167,24 @@ __global__ void __launch_bounds__(kBlockThreads, kSumBlocksAtOnce)
   for (; kInFlight > 1 && row >= 0; row -= step) total += term_of(row);
   add_across_block(total, plan.width);
 
-  if (plan.chunks > 1) {
-    if (inside && level == 0) partials[blockIdx.y * plan.grid.columns + column] = total;
+  // Groups join groups of groups. Each thread reads just two sums, as a long loop here would idle the whole card.
+  const auto chunks = static_cast<int>(plan.chunks);
+  for (int round = 0, spacing = 1, own = blockIdx.y; spacing < chunks; ++round, spacing *= 2 * depth) {
+    const int first = own & -(spacing * 2 * depth);
+    const unsigned others = lesser(2 * depth, (chunks - first - 1) / spacing + 1) - 1;
+    if (others == 0) continue;
+    if (inside && level == 0) partials[own * plan.grid.columns + column] = total;
+    if (threadIdx.x < 32) __threadfence(), __syncwarp();
+    unsigned* arrived = &arrivals[Index{blockIdx.x} * chunks + first + round];
+    if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(arrived, others) == others)) return;
     __threadfence();
-    __syncthreads();
-    const auto last = static_cast<unsigned>(plan.chunks - 1);
-    if (!__syncthreads_or(threadIdx.x == 0 && atomicInc(&arrivals[blockIdx.x], last) == last)) return;
-    __threadfence();
-    total = {};
-#pragma unroll 4
-    for (Index chunk = level; inside && chunk < plan.chunks; chunk += depth) {
-      total += partials[chunk * plan.grid.columns + column];
-    }
+    const auto partial = [&](unsigned member) {
+      return inside && member <= others ? partials[(first + member * spacing) * plan.grid.columns + column] : Total{};
+    };
+    total = partial(level);
+    total += partial(level + depth);
     add_across_block(total, plan.width);
+    own = first;
   }
   if (inside && level == 0) finish(Summed<Total>{column, total});
 }
@@ -1992,6 +2219,8 @@ void launch_teams([[maybe_unused]] const Queue& queue, Grid grid, const Kernel& 
     constexpr Index kEnoughThreads = 1 << 17;
     int shift = 0;
     while (shift < 5 && (1 << shift) < grid.columns && (grid.rows << shift) < kEnoughThreads) ++shift;
+    if (grid.columns >= kBlockThreads && grid.rows * kBlockThreads <= kEnoughThreads)
+      shift = std::countr_zero(unsigned{kBlockThreads});
     team_kernel<<<blocks_for(grid.rows << shift), kBlockThreads, 0, queue.stream>>>(grid.rows, shift, kernel);
     return check_launch();
   }
@@ -2002,7 +2231,7 @@ void launch_teams([[maybe_unused]] const Queue& queue, Grid grid, const Kernel& 
 }
 
 // Adds term(Cell), which returns Lanes, down each column, then calls finish(Summed).
-// `partials` holds chunks * columns totals. `arrivals` holds a zero per tile, and is left so.
+// `partials` holds chunks * columns totals. `arrivals` holds a zero per block, and is left so.
 template <int kInFlight = 1, class Term, class Finish, class Total>
 void launch_sums([[maybe_unused]] const Queue& queue, const SumPlan& plan, Total* partials,
                  [[maybe_unused]] unsigned* arrivals, const Term& term, const Finish& finish) {
@@ -2833,8 +3062,10 @@ class Model {
   std::uint64_t seed = 0;
   std::map<std::pair<int, int>, Parameter> parameters;  // By layer, then in the order declared.
   Index weights_version = 0;
-  Index data_budget = 0;  // The bytes of data sets that may stay on the GPU.
-  bool partial = false;   // Layers were left out, so a weight file may well match none of the rest.
+  Index data_budget = 0;         // The bytes of data sets that may stay on the GPU.
+  Index batch_limit = kMaxAxis;  // Lowers every batch_size, to find one that fits.
+  Shard shard;
+  bool partial = false;  // Layers were left out, so a weight file may well match none of the rest.
 
   Model(const std::string& path, Options chosen) : options(std::move(chosen)), file(path, options) {
     // The host uses these even where no step does.
@@ -2843,6 +3074,8 @@ class Model {
   }
 
   Console& console() const { return *options.console; }
+
+  Ranks& ranks() const { return *ranks_; }
 
   void notice_once(const std::string& line) {
     if (noticed_.insert(line).second) console().notice(line);
@@ -2854,8 +3087,19 @@ class Model {
     if (no_gpu) notice_once("No NVIDIA GPU found: running on the CPU.");
     const std::vector<int>& ids = options.devices.empty() ? settings.gpus : options.devices;
     device = Device(no_gpu ? Device::kCpu : ids.empty() ? 0 : ids.front());
-    data_budget = device.free_bytes() / 4;
+    ranks().connect(device);
+    data_budget = room() / 4;
     seed = options.seed.value_or(settings.seed >= 0 ? settings.seed : std::random_device()());
+    seed = ranks().gather(device, seed).front();
+  }
+
+  // The memory that it may have: what is free and what it holds, up to the MiB of MARVIN_MEMORY.
+  Index room() const {
+    Index bytes = device.free_bytes();
+    const auto held = [](const Value& value) { return value.memory ? value.bytes() : 0; };
+    for (const auto& [key, value] : shared_) bytes += held(value);
+    for (const auto& [key, parameter] : parameters) bytes += held(parameter.master) + held(parameter.copy);
+    return lesser(bytes, environment_number("MARVIN_MEMORY").value_or(INT32_MAX) << 20);
   }
 
   // Each layer draws from its own stream, and each of its uses from a fork of that.
@@ -2942,6 +3186,7 @@ class Model {
   }
 
  private:
+  std::shared_ptr<Ranks> ranks_ = options.ranks ? options.ranks : std::make_shared<Ranks>();
   std::map<std::string, Value> shared_;
   std::array<Index, 2> batches_{};
   std::map<std::string, int> fault_ids_;
@@ -3004,6 +3249,7 @@ class Graph {
   std::deque<Value> values;
   std::map<std::string, Value*> responses;  // Each name's last value.
   std::map<std::string, Value*> kept;       // Dense copies that outlast a batch.
+  std::map<std::string, Value*> served;     // The data outputs that the goal names.
   std::deque<Source> sources;
   std::vector<Meter> meters;
   std::vector<std::unique_ptr<Feed>> feeds;
@@ -3288,9 +3534,10 @@ struct Step : Accesses {
   const Layer* layer = nullptr;  // Null for the solver's own steps.
   std::string role{};
   std::function<void(const Queue&)> launch{};
-  bool awaits_inputs = false;  // It is one kernel of ours.
+  bool awaits_inputs = false;  // Its kernels are ours.
   std::shared_ptr<PendingConvolution> convolution{};
   double flops = 0;
+  bool is_collective = false;  // All ranks take part in it.
 
   std::string name() const { return layer ? printable(layer->entry->name) + " " + role : role; }
 };
@@ -3328,7 +3575,7 @@ class Steps {
     using Total = decltype((*term)(Cell{}));
     const SumPlan plan(grid, graph.model.device);
     Value* partials = scratch(Format::array<Total>(plan.chunks * grid.columns));
-    Value* arrivals = graph.lasting(Format::array<unsigned>(plan.tiles));
+    Value* arrivals = graph.lasting(Format::array<unsigned>(plan.blocks()));
     pending_.writes.insert(pending_.writes.end(), {partials, arrivals});
     add(
         [=](const Queue& queue) {
@@ -3365,6 +3612,13 @@ class Steps {
       value->gradient->lasting = value->parameter != nullptr;  // The update may overlap the next forward pass.
     }
     return value->gradient;
+  }
+
+  // Gives `value` a gradient that starts as `done`, which no later step reads. False if it must be added instead.
+  bool hand_gradient_on(Value* done, Value* value) {
+    if (!fuses() || !value || !value->needs_gradient || value->gradient || value->parameter) return false;
+    gradient(value)->base = done;
+    return value->gradient->begun = true;
   }
 
   // For a kernel that adds into scattered places of a gradient.
@@ -3413,11 +3667,11 @@ struct Nonlinearity {
   // NaN stays NaN.
   MARVIN_HOST_DEVICE Pack operator()(Pack x) const {
     switch (mode) {
-      case Mode::ReLU: MARVIN_EACH_LANE(i) x[i] = greater<ComputeT>(x[i], 0); break;
+      case Mode::ReLU: return rectified(x, Rectifier::ReLU);
       case Mode::Sigmoid: MARVIN_EACH_LANE(i) x[i] = sigmoid(x[i]); break;
       case Mode::TanH: MARVIN_EACH_LANE(i) x[i] = std::tanh(x[i]); break;
       case Mode::LeakyReLU: MARVIN_EACH_LANE(i) x[i] *= x[i] > 0 ? 1 : slope; break;
-      case Mode::ReLU6: MARVIN_EACH_LANE(i) x[i] = up_to_six(x[i]); break;
+      case Mode::ReLU6: return rectified(x, Rectifier::ReLU6);
       case Mode::GELU: MARVIN_EACH_LANE(i) x[i] *= normal_below(x[i]); break;
       case Mode::SiLU: MARVIN_EACH_LANE(i) x[i] *= sigmoid(x[i]); break;
       case Mode::HardSwish: MARVIN_EACH_LANE(i) x[i] *= up_to_six(x[i] + 3) / 6; break;
@@ -3458,7 +3712,13 @@ struct Activation : Layer {
   }
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
-  bool is_relu() const { return function.mode == Nonlinearity::Mode::ReLU; }
+
+  Rectifier rectifier() const {
+    using Mode = Nonlinearity::Mode;
+    return function.mode == Mode::ReLU    ? Rectifier::ReLU
+           : function.mode == Mode::ReLU6 ? Rectifier::ReLU6
+                                          : Rectifier::None;
+  }
 
   static MARVIN_HOST_DEVICE void apply(Cell cell, Nonlinearity function, Index channels, PackIn x, PackOut y) {
     y.put(cell, trimmed(function(x[cell]), cell.column, channels));
@@ -3490,7 +3750,7 @@ namespace marvin {
 struct LayerWithEpilogue : Layer {
   enum Input : std::uint8_t { kData, kWeight, kBias, kAddend };
 
-  bool rectifies = false;
+  Rectifier rectifier = Rectifier::None;
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
 };
@@ -3627,7 +3887,7 @@ struct BatchNormalization : LayerWithEpilogue {
 
   // A fused ReLU leaves a bit per number, so that backward need not read the output.
   static MARVIN_HOST_DEVICE void normalise(Cell cell, Rows rows, const Form* forms, PackIn x, PackIn addend,
-                                           bool rectifies, PackOut y, std::uint8_t* masks) {
+                                           Rectifier rectifier, PackOut y, std::uint8_t* masks) {
     StoredPack<StorageT> inputs[Rows::kCount];
     StoredPack<StorageT> addends[Rows::kCount] = {};
     MARVIN_UNROLL
@@ -3635,6 +3895,7 @@ struct BatchNormalization : LayerWithEpilogue {
       inputs[row] = x.stored(rows.pack(cell, row));
       if (addend) addends[row] = addend.stored(rows.pack(cell, row));
     }
+    const ComputeT ceiling = rectifier == Rectifier::ReLU6 ? 6 : static_cast<ComputeT>(INFINITY);
     const Pack scale = forms[cell.column].scale.unpacked();
     const Pack shift = forms[cell.column].shift.unpacked();
     MARVIN_UNROLL
@@ -3644,9 +3905,9 @@ struct BatchNormalization : LayerWithEpilogue {
       unsigned mask = 0;
       MARVIN_EACH_LANE(i) {
         values[i] = values[i] * scale[i] + shift[i] + added[i];
-        mask |= static_cast<unsigned>(values[i] > 0) << i;
-        if (rectifies) values[i] = greater<ComputeT>(values[i], 0);
+        mask |= static_cast<unsigned>(values[i] > 0 && values[i] < ceiling) << i;
       }
+      values = rectified(values, rectifier);
       if (!rows.has(cell, row)) return;
       y.put(rows.pack(cell, row), values);
       if (masks) masks[rows.pack(cell, row)] = static_cast<std::uint8_t>(mask);
@@ -3735,8 +3996,9 @@ struct BatchNormalization : LayerWithEpilogue {
                     steps.bind<form_of_batch>(grid.rows, epsilon, in[kData], in[kWeight], in[kBias], forms,
                                               steps.gradient(in[kMean]), steps.gradient(in[kVariance])));
     }
-    if (rectifies && out[0]->needs_gradient) masks = steps.scratch(Format::array<std::uint8_t>(grid.count()));
-    steps.each<normalise>(Rows{grid}.grid(), Rows{grid}, forms, in[kData], in[kAddend], rectifies, out[0], masks);
+    if (rectifier != Rectifier::None && out[0]->needs_gradient)
+      masks = steps.scratch(Format::array<std::uint8_t>(grid.count()));
+    steps.each<normalise>(Rows{grid}.grid(), Rows{grid}, forms, in[kData], in[kAddend], rectifier, out[0], masks);
   }
 
   // A test for the masks at run time would keep the loads from overlapping.
@@ -3850,7 +4112,14 @@ struct Keep : Layer {
   Keep(Value* target, bool must_be_finite) : copy(target), checks(must_be_finite) {}
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
-  void forward(Steps& steps) override { Convert::move(steps, in[0], copy, checks); }
+
+  // A response that already has the copy's form is simply made there.
+  void forward(Steps& steps) override {
+    Value& response = *in[0];
+    const bool moves = steps.fuses() && !checks && !response.is_packed() && response.element == copy->element &&
+                       !response.lasting && !response.base;
+    moves ? void(response.base = copy) : Convert::move(steps, in[0], copy, checks);
+  }
 };
 
 }  // namespace marvin
@@ -3972,6 +4241,8 @@ namespace marvin {
 struct Rearrange : Layer {
   using Mapping = std::function<Index(Index filter, Index channel, Index tap)>;
 
+  static constexpr Index kNowhere = -1;
+
   Format target;
   Mapping offset_in_target;  // No two weights may go to one place. The places that none goes to are zero.
 
@@ -3994,7 +4265,7 @@ struct Rearrange : Layer {
         for (Index tap = 0; tap < taps; ++tap) {
           const Index before = strides(filter, channel, tap);
           const Index after = mapping(filter, channel, tap);
-          sources[is_forward ? after : before] = static_cast<int>(is_forward ? before : after);
+          if (after != kNowhere) sources[is_forward ? after : before] = static_cast<int>(is_forward ? before : after);
         }
       }
       return sources;
@@ -4182,10 +4453,14 @@ struct Epilogue {
   bool accumulate = false;  // Adds what was there.
   bool addend = false;
   bool bias = false;
-  bool rectify = false;
+  Rectifier rectifier = Rectifier::None;
   bool gate = false;  // Zero where the gate is not positive: the gradient of a ReLU.
 
-  bool is_more_than_accumulate() const { return addend || bias || rectify || gate; }
+  // If not 0, only the maxima of windows of this depth by 2 by 2 cells are needed. A plan may ignore that.
+  int pool_depth = 0;
+
+  bool rectifies() const { return rectifier != Rectifier::None; }
+  bool is_more_than_accumulate() const { return addend || bias || rectifies() || gate; }
 };
 
 struct Problem : Geometry {
@@ -4206,6 +4481,12 @@ struct Problem : Geometry {
     return window.taps.positions * (unknown == Unknown::Output ? group_in() : group_out());
   }
 
+  // What the epilogue's pooling does.
+  Window pooling() const {
+    const Shape taps{epilogue.pool_depth, 2, 2};
+    return WindowSettings{taps, taps}.over(window.output.shape(), WindowSettings::Sizing::RoundDown);
+  }
+
   std::string key() const {
     const Epilogue& e = epilogue;
     return text(unknown == Unknown::Output  ? "output "
@@ -4213,7 +4494,8 @@ struct Problem : Geometry {
                                             : "filter ",
                 items, 'x', in_channels, "->", out_channels, '/', groups, ' ', window,
                 e.accumulate ? " accumulate" : "", e.addend ? " addend" : "", e.bias ? " bias" : "",
-                e.rectify ? " rectify" : "", e.gate ? " gate" : "");
+                e.rectifies() ? " rectify" : "", e.rectifier == Rectifier::ReLU6 ? " to 6" : "", e.gate ? " gate" : "",
+                e.pool_depth > 0 ? text(" pool ", e.pool_depth) : "");
   }
 };
 
@@ -4225,6 +4507,8 @@ struct OperandsOf {
   Pointer bias{};
   Pointer addend{};
   Pointer gate{};
+  Pointer pooled{};
+  Pointer winners{};  // Of the pooling, if backward needs them.
 
   MARVIN_HOST_DEVICE Pointer result(Unknown unknown) const {
     return unknown == Unknown::Output ? y : unknown == Unknown::Input ? x : w;
@@ -4233,26 +4517,68 @@ struct OperandsOf {
 
 using Operands = OperandsOf<StorageT*>;
 
-// Applies the epilogue to one pack of the result, after any accumulation.
-MARVIN_HOST_DEVICE inline Pack finished(Pack values, Cell cell, const Epilogue& epilogue, const Operands& operands) {
-  if (epilogue.addend) values += load_pack(operands.addend, cell.index);
-  if (epilogue.bias) values += load_pack(operands.bias, cell.column);
-  if (epilogue.rectify) MARVIN_EACH_LANE(lane) values[lane] = greater<ComputeT>(values[lane], 0);
-  return epilogue.gate ? gated_by(load_pack(operands.gate, cell.index), values) : values;
-}
+// An epilogue with its operands. Those that it does not use are null.
+struct Finish {
+  StorageT* result = nullptr;
+  const StorageT* earlier = nullptr;
+  const StorageT* addend = nullptr;
+  const StorageT* bias = nullptr;
+  const StorageT* gate = nullptr;
+  Rectifier rectifier = Rectifier::None;
 
-// What the pack at `cell` of the result becomes, given the sum of its products.
-MARVIN_HOST_DEVICE inline Pack completed(const Problem& p, const Operands& operands, Cell cell, Pack sum) {
-  if (p.epilogue.accumulate) sum += load_pack(operands.result(p.unknown), cell.index);
-  return finished(sum, cell, p.epilogue, operands);
-}
+  static Finish of(const Problem& p, const Operands& operands) {
+    const auto used = [](bool is_used, const StorageT* operand) { return is_used ? operand : nullptr; };
+    const Epilogue& e = p.epilogue;
+    return {operands.result(p.unknown),      used(e.accumulate, operands.result(p.unknown)),
+            used(e.addend, operands.addend), used(e.bias, operands.bias),
+            used(e.gate, operands.gate),     e.rectifier};
+  }
+
+  // Turns sums of products into the result's `packs`, which lie in `columns`. Several at once overlap their loads.
+  template <class Offset, int kCount>
+  MARVIN_HOST_DEVICE void apply(Pack (&sums)[kCount], const Offset (&packs)[kCount],
+                                const Offset (&columns)[kCount]) const {
+    const auto for_each = [&](bool used, const auto& change) {
+      if (!used) return;
+      MARVIN_UNROLL
+      for (int i = 0; i < kCount; ++i) change(i);
+    };
+    const auto with = [&](const StorageT* operand, const Offset* places, const auto& change) {
+      StoredPack<StorageT> loaded[kCount];
+      if (!operand) return;
+      for_each(true, [&](int i) { loaded[i] = PackIn{operand}.stored(places[i]); });
+      for_each(true, [&](int i) { change(sums[i], loaded[i].unpacked()); });
+    };
+    const auto add = [](Pack& sum, const Pack& more) { sum += more; };
+    with(earlier, packs, add);
+    with(addend, packs, add);
+    with(bias, columns, add);
+    for_each(rectifier == Rectifier::ReLU, [&](int i) { sums[i] = rectified(sums[i], Rectifier::ReLU); });
+    for_each(rectifier == Rectifier::ReLU6, [&](int i) { sums[i] = rectified(sums[i], Rectifier::ReLU6); });
+    with(gate, packs, [](Pack& sum, const Pack& output) { sum = gated_by(output, sum); });
+  }
+
+  MARVIN_HOST_DEVICE void prefetch(Cell cell) const {
+    for (const StorageT* operand : {earlier, addend, gate}) marvin::prefetch(operand, cell.index);
+    marvin::prefetch(bias, cell.column);
+  }
+
+  MARVIN_HOST_DEVICE Pack applied(Cell cell, const Pack& sum) const {
+    Pack sums[] = {sum};
+    apply<Index, 1>(sums, {cell.index}, {cell.column});
+    return sums[0];
+  }
+
+  MARVIN_HOST_DEVICE void store(Cell cell, const Pack& sum) const { store_pack(result, cell, applied(cell, sum)); }
+};
 
 // One way to compute one problem on the GPU.
 struct Plan {
-  std::string recipe;  // What its engine needs to build it again.
+  std::string recipe{};  // What its engine needs to build it again.
   Index workspace = 0;
   std::function<void(const Queue&, const Operands&, char* workspace)> run{};
   bool awaits_inputs = false;
+  bool pools = false;  // It writes the pooled result instead of the whole.
 };
 
 struct Constraints {
@@ -4269,6 +4595,33 @@ struct Engine {
   const char* name;
   std::vector<Draft> (*propose)(const Device&, const Problem&, Constraints);
   Plan (*restore)(const Device&, const Problem&, Constraints, const std::string& recipe);
+};
+
+// An engine whose plans are quick to build, so that a plan's place among the drafts is its whole recipe.
+template <std::vector<Engine::Draft> (*kDrafts)(const Device&, const Problem&)>
+struct Enumerated {
+  static std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints /*constraints*/) {
+    std::vector<Engine::Draft> drafts = kDrafts(device, problem);
+    for (std::size_t i = 0; i < drafts.size(); ++i) {
+      drafts[i] = [i, draft = drafts[i]] {
+        Plan plan = draft();
+        plan.recipe = text(i);
+        return plan;
+      };
+    }
+    return drafts;
+  }
+
+  static Plan restore(const Device& device, const Problem& problem, Constraints constraints,
+                      const std::string& recipe) {
+    const std::vector<Engine::Draft> drafts = propose(device, problem, constraints);
+    for (std::size_t i = 0; i < drafts.size(); ++i) {
+      if (recipe == text(i)) return drafts[i]();
+    }
+    fail("there is no such plan");
+  }
+
+  static constexpr Engine named(const char* name) { return {name, propose, restore}; }
 };
 
 }  // namespace marvin
@@ -4322,13 +4675,14 @@ inline Grid packs_of(const Problem& p) {
 struct WholeKernel {
   Problem problem;
   Operands operands;
+  Finish finish;
   Index columns;
 
   MARVIN_HOST_DEVICE void operator()(Team team) const {
     const Cell cell{team.row / columns, team.row % columns, team.row};
     Pack sum = partial_sum(problem, operands, cell, team.member, team.size);
     MARVIN_EACH_LANE(lane) sum[lane] = team.sum(sum[lane]);
-    if (team.member == 0) store_pack(operands.result(problem.unknown), cell, completed(problem, operands, cell, sum));
+    if (team.member == 0) finish.store(cell, sum);
   }
 };
 
@@ -4336,7 +4690,8 @@ inline Plan restore(const Device& /*device*/, const Problem& problem, Constraint
                     const std::string& recipe) {
   return {recipe, 0, [problem](const Queue& queue, const Operands& operands, char* /*workspace*/) {
             const Grid packs = packs_of(problem);
-            launch_teams(queue, {packs.count(), problem.depth()}, WholeKernel{problem, operands, packs.columns});
+            launch_teams(queue, {packs.count(), problem.depth()},
+                         WholeKernel{problem, operands, Finish::of(problem, operands), packs.columns});
           }};
 }
 
@@ -4413,12 +4768,11 @@ class Convolver {
     if (p_.unknown != Unknown::Filter) w_ = widened(operands_.w, p_.out_channels * p_.filter_size());
     if (p_.unknown != Unknown::Output) y_ = widened(operands_.y, p_.out_rows() * p_.out_channels);
     p_.unknown == Unknown::Output ? find_output() : p_.unknown == Unknown::Input ? find_input() : find_filter();
+    const Finish finish = Finish::of(p_, operands_);
     const Grid packs = reference::packs_of(p_);
     parallel_for(packs.count(), kCellsPerThreadTask, [&](Index begin, Index end) {
-      for (Index i = begin; i < end; ++i) {
-        const Cell cell{i / packs.columns, i % packs.columns, i};
-        store_pack(operands_.result(p_.unknown), i, completed(p_, operands_, cell, load_pack(result_.data(), i)));
-      }
+      for (Index i = begin; i < end; ++i)
+        finish.store({i / packs.columns, i % packs.columns, i}, load_pack(result_.data(), i));
     });
   }
 
@@ -4592,7 +4946,7 @@ class Product {
     operation_.reset(operation);
     set(CUBLASLT_MATMUL_DESC_TRANSA, p_.unknown == Unknown::Output ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, p_.unknown == Unknown::Filter ? CUBLAS_OP_T : CUBLAS_OP_N);
-    const bool rectify = p_.epilogue.rectify;
+    const bool rectify = p_.epilogue.rectifies();
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, p_.epilogue.bias
                                            ? (rectify ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_BIAS)
                                            : (rectify ? CUBLASLT_EPILOGUE_RELU : CUBLASLT_EPILOGUE_DEFAULT));
@@ -4677,7 +5031,8 @@ inline Plan restore(const Device& device, const Problem& problem, Constraints co
 
 inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
   const Epilogue& epilogue = problem.epilogue;
-  if (!problem.window.is_pointwise() || problem.groups > 1 || epilogue.gate || (epilogue.accumulate && epilogue.addend))
+  if (!problem.window.is_pointwise() || problem.groups > 1 || epilogue.gate || epilogue.rectifier == Rectifier::ReLU6 ||
+      (epilogue.accumulate && epilogue.addend))
     return {};
   std::vector<Engine::Draft> drafts;
   for (const std::string& recipe : Product(device, problem, constraints).algorithms()) {
@@ -4848,6 +5203,63 @@ class Descriptor {
 
 }  // namespace marvin::cudnn
 
+// ==== convolution/cudnn_faults.hpp ===================================================================================
+// What is known to be wrong with a cuDNN: a library that does not suit this build, and engines that must not be used.
+
+namespace marvin::cudnn {
+
+// cuDNN, cuBLAS and NCCL all write 9.8.1 as 90801.
+inline std::string version_text(Index number) {
+  return text(number / 10000, '.', number / 100 % 100, '.', number % 100);
+}
+
+inline Index loaded_version() { return static_cast<Index>(cudnnGetVersion()); }
+
+// A later cuDNN 9 runs what an earlier one built, but not the other way round.
+inline void check_library() {
+  const std::string loaded = "the loaded cuDNN " + version_text(loaded_version());
+  if (loaded_version() / 100 < CUDNN_VERSION / 100) {
+    fail(loaded, " is older than the header ", version_text(CUDNN_VERSION),
+         " that this was built with: build again with ./compile.sh");
+  }
+  if (const std::size_t cuda = cudnnGetCudartVersion() / 1000; cuda != CUDART_VERSION / 1000) {
+    fail(loaded, " is for CUDA ", cuda, ", but this was built with CUDA ", CUDART_VERSION / 1000,
+         ": install nvidia-cudnn-cu", CUDART_VERSION / 1000, " with pip, and build again");
+  }
+}
+
+// An engine that cuDNN offers for a problem.
+struct Offer {
+  Index version;
+  int architecture;  // 90 for sm_90.
+  Unknown unknown;
+  Index engine;  // Graphs with a fused epilogue number theirs differently.
+  bool fused = false;
+  bool volume = false;
+  bool tensor_cores = false;
+  Element storage = kStorage;
+};
+
+// These fail only on some shapes or now and then, so the tuner's sampled check could miss them. The engines and
+// versions are those of PyTorch's errata: see its pull requests 167024, 171747, 189207 and 190112.
+constexpr bool is_faulty(const Offer& offer) {
+  const auto in = [&](Index first, Index fixed) { return offer.version >= first && offer.version < fixed; };
+  const auto is = [&](Unknown unknown, Index engine) {
+    return !offer.fused && offer.unknown == unknown && offer.engine == engine;
+  };
+  const bool narrow = offer.storage == Element::Half || offer.storage == Element::BFloat16;
+  // Which fused engine holds the same kernel is not published, so there the epilogue becomes a second pass.
+  const bool wrong_forward =
+      in(90800, 91500) && (is(Unknown::Output, 23) || (narrow && offer.fused && offer.unknown == Unknown::Output));
+  const bool wrong_tf32 = in(91002, 91600) && offer.storage == Element::Float && offer.tensor_cores;
+  const bool unrepeatable = offer.architecture == 86 && in(92301, 92400) && is(Unknown::Output, 5);
+  const bool out_of_bounds = offer.architecture == 120 && offer.version >= 92300 &&
+                             (is(Unknown::Output, 58) || is(Unknown::Input, 63) || is(Unknown::Filter, 63));
+  return (offer.volume && (wrong_forward || wrong_tf32 || is(Unknown::Input, 23))) || unrepeatable || out_of_bounds;
+}
+
+}  // namespace marvin::cudnn
+
 // ==== convolution/cudnn.hpp ==========================================================================================
 // Plans from cuDNN: a problem as an operation graph, and the engines that its heuristics offer for it.
 
@@ -4874,7 +5286,8 @@ class OperationGraph {
     const Uid result = p_.unknown == Unknown::Output ? kY : p_.unknown == Unknown::Input ? kX : kW;
     // Alone, accumulation is the convolution's own beta. In a chain, that must stay 0.
     const bool chained = epilogue.is_more_than_accumulate();
-    remaining_ = chained ? epilogue.accumulate + epilogue.addend + epilogue.bias + epilogue.rectify + epilogue.gate : 0;
+    remaining_ =
+        chained ? epilogue.accumulate + epilogue.addend + epilogue.bias + epilogue.rectifies() + epilogue.gate : 0;
     Descriptor latest = next_tensor(result);
     add_convolution(latest, epilogue.accumulate && !chained);
     const auto then = [&](cudnnPointwiseMode_t mode, const Descriptor* other) {
@@ -4887,7 +5300,7 @@ class OperationGraph {
     if (chained && (epilogue.accumulate || epilogue.addend))
       with(CUDNN_POINTWISE_ADD, tensor(kAddend, shape_of(result)));
     if (epilogue.bias) with(CUDNN_POINTWISE_ADD, tensor(kBias, Shape{1, p_.result_columns()}.extended_to(rank_ + 2)));
-    if (epilogue.rectify) then(CUDNN_POINTWISE_RELU_FWD, nullptr);
+    if (epilogue.rectifies()) then(CUDNN_POINTWISE_RELU_FWD, nullptr);
     if (epilogue.gate) with(CUDNN_POINTWISE_RELU_BWD, tensor(kGate, shape_of(result)));
   }
 
@@ -4903,7 +5316,8 @@ class OperationGraph {
       heuristics.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph).set(CUDNN_ATTR_ENGINEHEUR_MODE, mode).finalize();
       found =
           heuristics.get_descriptors(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, kConsidered);
-      std::erase_if(found, [&](const Descriptor& configuration) { return !is_allowed(configuration, constraints); });
+      std::erase_if(found,
+                    [&](const Descriptor& configuration) { return !is_allowed(configuration, device, constraints); });
       if (!found.empty()) break;
     }
     return found;
@@ -4919,14 +5333,21 @@ class OperationGraph {
            window.padding[0] == 0;
   }
 
-  static bool is_allowed(const Descriptor& configuration, Constraints constraints) {
+  bool is_allowed(const Descriptor& configuration, const Device& device, Constraints constraints) const {
+    const Descriptor engine = engine_of(configuration);
     const auto notes =
-        engine_of(configuration)
-            .get<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
+        engine.get<cudnnBackendNumericalNote_t>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_NUMERICAL_NOTE_TYPE_COUNT);
+    const Offer offer{.version = loaded_version(),
+                      .architecture = device.properties().major * 10 + device.properties().minor,
+                      .unknown = p_.unknown,
+                      .engine = engine.get<Index>(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, 1).at(0),
+                      .fused = operations_.size() > 1,
+                      .volume = rank_ == 3,
+                      .tensor_cores = contains(notes, CUDNN_NUMERICAL_NOTE_TENSOR_CORE)};
     const bool rounds_floats = kStorage == Element::Float && !constraints.tf32;
-    return !contains(notes, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) &&
+    return !is_faulty(offer) && !contains(notes, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) &&
            !contains(notes, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION) &&
-           !(rounds_floats && contains(notes, CUDNN_NUMERICAL_NOTE_TENSOR_CORE)) &&
+           !(rounds_floats && offer.tensor_cores) &&
            !(constraints.deterministic && contains(notes, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC));
   }
 
@@ -4996,7 +5417,10 @@ class OperationGraph {
 
   void add_pointwise(cudnnPointwiseMode_t mode, const Descriptor& from, const Descriptor* other, const Descriptor& to) {
     Descriptor pointwise(CUDNN_BACKEND_POINTWISE_DESCRIPTOR);
-    pointwise.set(CUDNN_ATTR_POINTWISE_MODE, mode).set(CUDNN_ATTR_POINTWISE_MATH_PREC, data_type(kCompute)).finalize();
+    pointwise.set(CUDNN_ATTR_POINTWISE_MODE, mode).set(CUDNN_ATTR_POINTWISE_MATH_PREC, data_type(kCompute));
+    if (mode == CUDNN_POINTWISE_RELU_FWD && p_.epilogue.rectifier == Rectifier::ReLU6)
+      pointwise.set(CUDNN_ATTR_POINTWISE_RELU_UPPER_CLIP, 6.0);
+    pointwise.finalize();
     Descriptor operation(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR);
     operation.set(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, pointwise);
     if (mode == CUDNN_POINTWISE_RELU_BWD) {
@@ -5090,6 +5514,322 @@ inline constexpr Engine kEngine{"cudnn", propose, restore};
 
 }  // namespace marvin::cudnn
 
+// ==== convolution/depthwise.hpp ======================================================================================
+// Convolutions with one filter to a channel. They have too little arithmetic for tensor cores, and memory is the limit.
+
+namespace marvin::depthwise {
+
+inline constexpr int kDown = 1;   // The axis of a strip: the cells that one thread computes.
+inline constexpr int kStrip = 4;  // Its windows overlap in registers, and those of its neighbours in the cache.
+
+// From [channel, tap] to [tap, channel].
+struct TransposeKernel {
+  const StorageT* filters;
+  StorageT* by_tap;
+  Index taps;
+
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
+    Pack weights;
+    MARVIN_EACH_LANE(lane) weights[lane] = widen(filters[(cell.column * kLanes + lane) * taps + cell.row]);
+    store_pack(by_tap, cell, weights);
+  }
+};
+
+// kTaps and kStride are those along the strip. Backward, strips start in the padding, so that all are in step.
+template <bool kForward, int kTaps, int kStride>
+struct StripKernel {
+  static constexpr int kLead = kForward ? 0 : (kTaps - 1) / kStride;
+  static constexpr int kSources = kForward ? (kStrip - 1) * kStride + kTaps : kLead + (kStrip - 1) / kStride + 1;
+
+  Window across;  // With a single tap along the strip.
+  Extent strips;
+  int padding;
+  int packs;
+  PackIn source{};
+  PackIn by_tap{};
+  Finish finish{};
+
+  explicit StripKernel(const Problem& problem)
+      : across(problem.window), padding(across.padding[kDown]), packs(static_cast<int>(problem.in_channels / kLanes)) {
+    across.taps = Extent(across.taps.shape().with(kDown, 1));
+    across.padding[kDown] = 0;
+    strips = Extent(results().shape().with(kDown, divide_up(results().size[kDown] + (kForward ? 0 : padding), kStrip)));
+  }
+
+  MARVIN_HOST_DEVICE const Extent& results() const { return kForward ? across.output : across.input; }
+  MARVIN_HOST_DEVICE const Extent& sources() const { return kForward ? across.input : across.output; }
+
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
+    Point top = strips.point(cell.row);
+    const int start = top.at[kDown] * kStrip;
+    const int first_source = kForward ? start * kStride - padding : start / kStride - kLead;
+    const int width = across.taps.size[2];
+    top.at[kDown] = 0;
+
+    Pack sums[kStrip]{};
+    for (int deep = 0; deep < across.taps.size[0]; ++deep) {
+      for (int right = 0; right < width; ++right) {
+        const Point tap{0, {deep, 0, right}};
+        const Index row = kForward ? across.input_row(top, tap) : across.output_row(top, tap);
+        if (row == Window::kOutside) continue;
+        add_column(sums, static_cast<int>(row * packs + cell.column), first_source,
+                   (deep * kTaps * width + right) * packs + static_cast<int>(cell.column));
+      }
+    }
+
+    MARVIN_UNROLL
+    for (int i = 0; i < kStrip; ++i) {
+      top.at[kDown] = start + i - (kForward ? 0 : padding);
+      const Index row = results().row(top);
+      if (results().holds(kDown, top.at[kDown])) finish.store({row, cell.column, row * packs + cell.column}, sums[i]);
+    }
+  }
+
+  // Adds the products of one column of the filter.
+  MARVIN_HOST_DEVICE void add_column(Pack (&sums)[kStrip], int top, int first_source, int first_weight) const {
+    StoredPack<StorageT> loaded[kSources]{};
+    MARVIN_UNROLL
+    for (int i = 0; i < kSources; ++i) {
+      const int line = first_source + i;
+      if (sources().holds(kDown, line)) loaded[i] = source.stored(top + line * sources().size[2] * packs);
+    }
+    MARVIN_UNROLL
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const Pack weights = by_tap[first_weight + tap * across.taps.size[2] * packs];
+      MARVIN_UNROLL
+      for (int i = 0; i < kStrip; ++i) {
+        if (!kForward && (i - tap) % kStride != 0) continue;
+        const Pack values = loaded[kForward ? i * kStride + tap : kLead + (i - tap) / kStride].unpacked();
+        MARVIN_EACH_LANE(lane) sums[i][lane] += values[lane] * weights[lane];
+      }
+    }
+  }
+};
+
+template <class Kernel>
+Plan strip_plan(const Problem& problem) {
+  const Index taps = problem.window.taps.positions;
+  const auto run = [problem, taps](const Queue& queue, const Operands& operands, char* workspace) {
+    Kernel kernel(problem);
+    auto* by_tap = reinterpret_cast<StorageT*>(workspace);
+    kernel.source = {problem.unknown == Unknown::Output ? operands.x : operands.y};
+    kernel.by_tap = {by_tap};
+    kernel.finish = Finish::of(problem, operands);
+    launch_each(queue, {taps, kernel.packs}, TransposeKernel{operands.w, by_tap, taps});
+    launch_each(queue, {problem.items * kernel.strips.positions, kernel.packs}, kernel);
+  };
+  return {.workspace = problem.in_channels * taps * Index{sizeof(StorageT)}, .run = run, .awaits_inputs = true};
+}
+
+// A column for each tap of each pack. The taps of a pack are neighbours, as they read the same memory.
+struct FilterKernel {
+  Window window;
+  Extent strips;
+  int packs;
+  PackIn x;
+  PackIn dy;
+  StorageT* filters;
+  bool accumulates;
+
+  MARVIN_HOST_DEVICE Pack operator()(Cell cell) const {
+    const Point tap = window.taps.point(cell.column);
+    Point out = strips.point(cell.row);
+    out.at[kDown] *= kStrip;
+    StoredPack<StorageT> inputs[kStrip]{};
+    StoredPack<StorageT> gradients[kStrip]{};
+    MARVIN_UNROLL
+    for (int i = 0; i < kStrip; ++i, ++out.at[kDown]) {
+      const auto row = static_cast<int>(window.input_row(out, tap));
+      if (row == Window::kOutside || !window.output.holds(kDown, out.at[kDown])) continue;
+      inputs[i] = x.stored(row * packs + static_cast<int>(tap.item));
+      gradients[i] = dy.stored(static_cast<int>(window.output.row(out) * packs + tap.item));
+    }
+    Pack sum{};
+    MARVIN_UNROLL
+    for (int i = 0; i < kStrip; ++i) {
+      const Pack input = inputs[i].unpacked();
+      const Pack gradient = gradients[i].unpacked();
+      MARVIN_EACH_LANE(lane) sum[lane] += input[lane] * gradient[lane];
+    }
+    return sum;
+  }
+
+  MARVIN_HOST_DEVICE void operator()(const Summed<Pack>& sum) const {
+    const auto [pack, tap] = window.taps.positions.divide(sum.column);
+    const Out weights{.data = filters, .adds = accumulates};
+    MARVIN_EACH_LANE(lane) weights.put((pack * kLanes + lane) * window.taps.positions + tap, sum.total[lane]);
+  }
+};
+
+struct ClearKernel {
+  unsigned* counts;
+
+  MARVIN_HOST_DEVICE void operator()(Index i) const { counts[i] = 0; }
+};
+
+inline Plan filter_plan(const Device& device, const Problem& problem) {
+  const Window& window = problem.window;
+  const Extent strips(window.output.shape().with(kDown, divide_up(window.output.size[kDown], kStrip)));
+  const SumPlan sums({problem.items * strips.positions, problem.result_count() / kLanes}, device);
+  const Index partial_bytes = sums.chunks * sums.grid.columns * Index{sizeof(Pack)};
+  const auto run = [=](const Queue& queue, const Operands& operands, char* workspace) {
+    const FilterKernel kernel{window,
+                              strips,
+                              static_cast<int>(problem.in_channels / kLanes),
+                              {operands.x},
+                              {operands.y},
+                              operands.w,
+                              problem.epilogue.accumulate};
+    auto* arrivals = reinterpret_cast<unsigned*>(workspace + partial_bytes);
+    launch_each(queue, {sums.blocks()}, ClearKernel{arrivals});
+    launch_sums(queue, sums, reinterpret_cast<Pack*>(workspace), arrivals, kernel, kernel);
+  };
+  return {.workspace = partial_bytes + sums.blocks() * Index{sizeof(unsigned)}, .run = run, .awaits_inputs = true};
+}
+
+template <int kTaps, int kStride>
+void add_strip_draft(std::vector<Engine::Draft>& drafts, const Problem& problem) {
+  const Window& window = problem.window;
+  if (window.taps.size[kDown] != kTaps || window.stride[kDown] != kStride || window.dilation[kDown] != 1) return;
+  const auto plan = problem.unknown == Unknown::Output ? strip_plan<StripKernel<true, kTaps, kStride>>
+                                                       : strip_plan<StripKernel<false, kTaps, kStride>>;
+  drafts.emplace_back([=] { return plan(problem); });
+}
+
+inline std::vector<Engine::Draft> drafts(const Device& device, const Problem& problem) {
+  if (problem.group_in() != 1 || problem.group_out() != 1) return {};
+  if (greater(problem.in_rows(), problem.out_rows()) * problem.in_channels > INT32_MAX) return {};
+  if (problem.unknown == Unknown::Filter) return {[&device, problem] { return filter_plan(device, problem); }};
+  std::vector<Engine::Draft> found;
+  add_strip_draft<3, 1>(found, problem);
+  add_strip_draft<3, 2>(found, problem);
+  add_strip_draft<5, 1>(found, problem);
+  add_strip_draft<5, 2>(found, problem);
+  return found;
+}
+
+inline constexpr Engine kEngine = Enumerated<drafts>::named("depthwise");
+
+}  // namespace marvin::depthwise
+
+// ==== device/maximum.hpp =============================================================================================
+// The arithmetic of max pooling: which tap of a window holds the maximum, and the gradient that follows from that.
+
+namespace marvin {
+
+// Taps are counted from 1. Zero passes no gradient.
+template <class Tap>
+struct alignas(sizeof(Tap) * kLanes) WinnersOf : Lanes<Tap, kLanes> {};
+
+// The largest of the packs seen so far, lane by lane, and the tap of each. The first wins a tie; NaN wins always.
+template <class Tap>
+struct Maximum {
+  Pack best;
+  Lanes<int, kLanes> taps;
+
+  MARVIN_HOST_DEVICE void start(const StoredPack<StorageT>& first, int tap) {
+    best = first.unpacked();
+    MARVIN_EACH_LANE(lane) taps[lane] = tap;
+  }
+
+  MARVIN_HOST_DEVICE void take(const StoredPack<StorageT>& stored, int tap) {
+    const Pack values = stored.unpacked();
+    MARVIN_EACH_LANE(lane) {
+      if (values[lane] > best[lane] || values[lane] != values[lane]) best[lane] = values[lane], taps[lane] = tap;
+    }
+  }
+
+  MARVIN_HOST_DEVICE StoredPack<StorageT> stored() const { return StoredPack<StorageT>::of(best); }
+
+  // With `gates`, a maximum that is not positive passes no gradient.
+  MARVIN_HOST_DEVICE WinnersOf<Tap> winners(bool gates) const {
+    WinnersOf<Tap> found;
+    MARVIN_EACH_LANE(lane) found[lane] = static_cast<Tap>(gates && best[lane] <= 0 ? 0 : taps[lane]);
+    return found;
+  }
+};
+
+// The sum of the gradients of the windows that a cell has won, lane by lane.
+template <class Tap>
+struct Winnings {
+  Pack sum{};
+
+  MARVIN_HOST_DEVICE void add(int tap, const WinnersOf<Tap>& stored_winners, const StoredPack<StorageT>& stored) {
+    const WinnersOf<Tap> winners = stored_winners;
+    const Pack dy = stored.unpacked();
+    MARVIN_EACH_LANE(lane) sum[lane] += winners[lane] == static_cast<Tap>(tap) ? dy[lane] : 0;
+  }
+
+  MARVIN_HOST_DEVICE void put(PackOut dx, Index pack) const { dx.put(pack, sum); }
+};
+
+#if __CUDA_ARCH__ >= 800 && DATATYPE == 0
+// Two lanes to an instruction, without conversions: overlapping windows are otherwise bound by arithmetic.
+template <>
+struct Maximum<std::uint8_t> {
+  static constexpr unsigned kBothHalves = 0x10001;
+
+  __half2 best[kLanes / 2];
+  unsigned taps[kLanes / 2];
+
+  __device__ void start(const StoredPack<StorageT> first, int tap) {
+    memcpy(static_cast<void*>(best), &first, sizeof best);
+    for (unsigned& pair : taps) pair = tap * kBothHalves;
+  }
+
+  __device__ void take(const StoredPack<StorageT> stored, int tap) {
+    __half2 pairs[kLanes / 2];
+    memcpy(static_cast<void*>(pairs), &stored, sizeof pairs);
+    MARVIN_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      const unsigned wins = __hgt2_mask(pairs[i], best[i]);
+      taps[i] = (tap * kBothHalves & wins) | (taps[i] & ~wins);
+      best[i] = __hmax2_nan(pairs[i], best[i]);
+    }
+  }
+
+  __device__ StoredPack<StorageT> stored() const {
+    StoredPack<StorageT> pack;
+    memcpy(&pack, best, sizeof pack);
+    return pack;
+  }
+
+  __device__ WinnersOf<std::uint8_t> winners(bool gates) const {
+    const auto pair = [&](int i) { return gates ? taps[i] & ~__hle2_mask(best[i], __half2{0, 0}) : taps[i]; };
+    return __builtin_bit_cast(WinnersOf<std::uint8_t>,
+                              uint2{__byte_perm(pair(0), pair(1), 0x6420), __byte_perm(pair(2), pair(3), 0x6420)});
+  }
+};
+
+// The tap numbers are compared as the last bits of halves.
+template <>
+struct Winnings<std::uint8_t> {
+  __half2 sum[kLanes / 2] = {};
+
+  __device__ void add(int tap, const WinnersOf<std::uint8_t>& winners, const StoredPack<StorageT> stored) {
+    const auto as_pair = [](unsigned bits) { return __builtin_bit_cast(__half2_raw, bits); };
+    constexpr unsigned kOne = 0x3c;
+    const uint2 words = *reinterpret_cast<const uint2*>(&winners);
+    const __half2 wanted = as_pair(__byte_perm(tap, kOne, 0x4040));
+    __half2 dy[kLanes / 2];
+    memcpy(static_cast<void*>(dy), &stored, sizeof dy);
+    MARVIN_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      const __half2 found = as_pair(__byte_perm(i < 2 ? words.x : words.y, kOne, i % 2 == 0 ? 0x4140 : 0x4342));
+      sum[i] = __hfma2(__heq2(found, wanted), dy[i], sum[i]);
+    }
+  }
+
+  __device__ void put(PackOut dx, Index pack) const {
+    StoredPack<StorageT> stored;
+    memcpy(&stored, sum, sizeof stored);
+    dx.put(pack, stored);
+  }
+};
+#endif
+
+}  // namespace marvin
+
 // ==== convolution/hopper.hpp =========================================================================================
 // Hopper's warpgroup matrix instructions, which read both factors straight from shared memory.
 
@@ -5099,9 +5839,17 @@ inline constexpr Engine kEngine{"cudnn", propose, restore};
 #define MARVIN_HAS_WARPGROUPS 0
 #endif
 
+#if DATATYPE == 0
+#define MARVIN_FACTOR_TYPES ".f16.f16"
+#else
+#define MARVIN_FACTOR_TYPES ".bf16.bf16"
+#endif
+
 namespace marvin::hopper {
 
 inline constexpr int kGroupThreads = 128;
+
+inline bool is_available(const Device& device) { return kMixedPrecision && device.properties().major == 9; }
 
 // Swizzled data starts at a multiple of this many packs. The first such stretch of shared memory holds the barriers.
 inline constexpr int kAlignment = 64;
@@ -5126,14 +5874,19 @@ MARVIN_HOST_DEVICE constexpr std::uint64_t across_packs(int width, unsigned to_n
 
 #ifdef __CUDACC__
 
-// Lets a kernel have all of a multiprocessor's shared memory, and returns that in packs. Where the instructions are
-// missing a kernel is empty, which its launch bounds tell.
+// Where the instructions are missing a kernel is empty, which its launch bounds tell.
 template <class Kernel>
-Index prepare(const Device& device, Kernel kernel) {
+void require(Kernel kernel) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
   if (attributes.maxThreadsPerBlock < kGroupThreads) fail("this build has no code for sm_90a");
-  const auto bytes = static_cast<int>(device.properties().sharedMemPerBlockOptin - attributes.sharedSizeBytes);
+}
+
+// Lets a kernel have all of a multiprocessor's shared memory, and returns that in packs.
+template <class Kernel>
+Index prepare(const Device& device, Kernel kernel) {
+  require(kernel);
+  const auto bytes = static_cast<int>(device.properties().sharedMemPerBlockOptin);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes), "loading a kernel");
   return bytes / Index{sizeof(uint4)};
 }
@@ -5151,6 +5904,9 @@ __device__ inline unsigned pack_address(const void* shared) {
   return static_cast<unsigned>(__cvta_generic_to_shared(shared)) / 16;
 }
 
+// Through a shuffle, so that the compiler keeps the value in a register instead of working it out again in a loop.
+__device__ inline int kept(int value) { return __shfl_sync(0xffffffffU, value, threadIdx.x % 32); }
+
 // Starts copying a pack, or zeros, to shared memory.
 __device__ inline void fetch(unsigned target, const void* source, bool real) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target * 16), "l"(source), "r"(real ? 16 : 0)
@@ -5160,16 +5916,19 @@ __device__ inline void fetch(unsigned target, const void* source, bool real) {
 // Ends this thread's copies and stores, and shows them to the tensor cores. A barrier must follow.
 __device__ inline void publish() { asm volatile("cp.async.wait_all;\nfence.proxy.async.shared::cta;" ::: "memory"); }
 
-// A barrier in one pack of shared memory, whose phase ends when the copy engine has delivered the bytes expected.
+// A barrier in one pack of shared memory, whose phase ends when its callers have arrived and the copy engine has
+// delivered what they expect.
 struct Arrival {
   unsigned address;
 
   __device__ explicit Arrival(int index) : address((pack_address(shared_memory()) + index) * 16) {}
 
   // publish() and a barrier must follow.
-  __device__ void initialise() const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address) : "memory");
+  __device__ void initialise(int callers = 1) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(callers) : "memory");
   }
+
+  __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory"); }
 
   __device__ void expect(int packs) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(packs * 16) : "memory");
@@ -5183,16 +5942,38 @@ struct Arrival {
   }
 };
 
-__device__ inline void commit() {
-  asm volatile("wgmma.fence.sync.aligned;\nwgmma.commit_group.sync.aligned;" ::: "memory");
-}
+// Stages that one thread fills and some warps empty, in turn. Each side keeps its own place in the ring.
+struct Ring {
+  int first;  // Two barriers for each stage start here.
+  int stages;
+  int stage = 0;
+  int round = 0;
+
+  __device__ Ring(int first_barrier, int count) : first(first_barrier), stages(count) {}
+
+  __device__ Arrival filled() const { return Arrival(first + 2 * stage); }
+  __device__ Arrival emptied() const { return Arrival(first + 2 * stage + 1); }
+  __device__ void await_full() const { filled().await(round); }
+  __device__ void await_empty() const { emptied().await(round + 1); }  // A new barrier passes for the phase before.
+
+  __device__ void advance() {
+    if (++stage == stages) stage = 0, ++round;
+  }
+
+  // One whole warp calls this.
+  __device__ void initialise(int emptying_warps) const {
+    const int lane = threadIdx.x % 32;
+    if (lane < 2 * stages) Arrival(first + lane).initialise(lane % 2 == 0 ? 1 : emptying_warps);
+  }
+};
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int kBatchesLeft = 0>
 __device__ void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kBatchesLeft) : "memory");
 }
-
-__device__ inline void sync_group(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 
 // A 64 by kColumns block of sums, spread over a warpgroup. Of every 8 columns a thread has 2, in rows lane / 4 and
 // 8 more of its warp's 16.
@@ -5206,38 +5987,37 @@ struct Sums {
     for (float& sum : at) asm volatile("" : "+f"(sum)::"memory");
   }
 
-#if DATATYPE == 0
-#define MARVIN_TYPES ".f32.f16.f16 "
-#else
-#define MARVIN_TYPES ".f32.bf16.bf16 "
-#endif
 #define MARVIN_FOUR(i) "+f"(at[i]), "+f"(at[(i) + 1]), "+f"(at[(i) + 2]), "+f"(at[(i) + 3])
 #define MARVIN_SIXTEEN(i) MARVIN_FOUR(i), MARVIN_FOUR((i) + 4), MARVIN_FOUR((i) + 8), MARVIN_FOUR((i) + 12)
+#define MARVIN_PRODUCT(columns) "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32" MARVIN_FACTOR_TYPES " "
+#define MARVIN_FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define MARVIN_FIRST_32 MARVIN_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define MARVIN_FIRST_48 MARVIN_FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
 
-  // A product over 16 terms, of operands that are both along_packs() or, if kAcross, both across_packs().
+  // Adds a product over 16 terms, of operands that are both along_packs() or, if kAcross, both across_packs().
   template <int kAcross = 0>
-  __device__ void add(std::uint64_t a, std::uint64_t b, bool to_earlier) {
+  __device__ void add(std::uint64_t a, std::uint64_t b) {
     if constexpr (kColumns == 32) {
-      asm volatile(
-          "{.reg .pred p; setp.ne.b32 p, %19, 0; wgmma.fence.sync.aligned;\n"
-          "wgmma.mma_async.sync.aligned.m64n32k16" MARVIN_TYPES
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, %16, %17, p, 1, 1, %18, %18;}"
-          : MARVIN_SIXTEEN(0)
-          : "l"(a), "l"(b), "n"(kAcross), "r"(+to_earlier));
+      asm volatile(MARVIN_PRODUCT(32) "{" MARVIN_FIRST_16 "}, %16, %17, 1, 1, 1, %18, %18;"
+                   : MARVIN_SIXTEEN(0)
+                   : "l"(a), "l"(b), "n"(kAcross));
+    } else if constexpr (kColumns == 64) {
+      asm volatile(MARVIN_PRODUCT(64) "{" MARVIN_FIRST_32 "}, %32, %33, 1, 1, 1, %34, %34;"
+                   : MARVIN_SIXTEEN(0), MARVIN_SIXTEEN(16)
+                   : "l"(a), "l"(b), "n"(kAcross));
     } else {
-      asm volatile(
-          "{.reg .pred p; setp.ne.b32 p, %35, 0; wgmma.fence.sync.aligned;\n"
-          "wgmma.mma_async.sync.aligned.m64n64k16" MARVIN_TYPES
-          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,"
-          "%26,%27,%28,%29,%30,%31}, %32, %33, p, 1, 1, %34, %34;}"
-          : MARVIN_SIXTEEN(0), MARVIN_SIXTEEN(16)
-          : "l"(a), "l"(b), "n"(kAcross), "r"(+to_earlier));
+      asm volatile(MARVIN_PRODUCT(96) "{" MARVIN_FIRST_48 "}, %48, %49, 1, 1, 1, %50, %50;"
+                   : MARVIN_SIXTEEN(0), MARVIN_SIXTEEN(16), MARVIN_SIXTEEN(32)
+                   : "l"(a), "l"(b), "n"(kAcross));
     }
   }
 
-#undef MARVIN_TYPES
 #undef MARVIN_FOUR
 #undef MARVIN_SIXTEEN
+#undef MARVIN_PRODUCT
+#undef MARVIN_FIRST_16
+#undef MARVIN_FIRST_32
+#undef MARVIN_FIRST_48
 };
 
 #endif
@@ -5252,58 +6032,82 @@ namespace marvin::direct {
 
 inline constexpr int kSide = 8;
 
-inline bool is_available(const Device& device) { return kMixedPrecision && device.properties().major == 9; }
+// With three taps in depth, one product serves three slices of the output at once. A product of 96 columns keeps the
+// tensor cores busy, where three of 32 wait for shared memory.
+inline constexpr int kStacked = 3;
 
 inline bool suits(const Device& device, const Geometry& g) {
-  return is_available(device) && g.groups == 1 && g.window.has_unit_stride() && !g.window.is_dilated() &&
-         g.window.output.positions > 1 && g.window.taps.positions * greater(g.in_channels, g.out_channels) <= 1 << 14 &&
+  return hopper::is_available(device) && g.groups == 1 && g.window.has_unit_stride() && !g.window.is_dilated() &&
+         g.out_rows() >= kSide * kSide && g.window.taps.positions * greater(g.in_channels, g.out_channels) <= 1 << 14 &&
          greater(g.in_rows() * g.in_channels, g.out_rows() * g.out_channels) <= INT32_MAX;
 }
 
+// Where no position has neighbours, all can be lined up to fill whole tiles.
+inline Problem in_whole_tiles(Problem p) {
+  if (!p.window.is_pointwise() || p.out_rows() % kSide != 0 || p.epilogue.pool_depth > 0) return p;
+  const Extent lines({p.out_rows() / kSide, kSide});
+  p.window = {lines, lines, Extent()};
+  p.items = 1;
+  return p;
+}
+
+struct Corner {
+  int item;
+  int z;
+  int y;
+  int x;
+};
+
+// Tiles of `depth` by 8 by 8 positions.
 struct Tiling {
-  Extent covered;
-  Extent tiles;
-  Index count = 0;
+  AxisDivisor along[kAxes];
+  int depth = 1;
+  int count = 0;
 
   Tiling() = default;
-  Tiling(const Extent& extent, Index items)
-      : covered(extent),
-        tiles({extent.size[0], divide_up(extent.size[1], kSide), divide_up(extent.size[2], kSide)}),
-        count(items * tiles.positions) {}
+  Tiling(const Shape& size, Index items, Index slices)
+      : along{divide_up(size[0], slices), divide_up(size[1], kSide), divide_up(size[2], kSide)},
+        depth(static_cast<int>(slices)),
+        count(static_cast<int>(items) * along[0] * along[1] * along[2]) {}
 
-  MARVIN_HOST_DEVICE Point corner(Index tile) const {
-    const Point point = tiles.point(tile);
-    return {point.item, {point.at[0], point.at[1] * kSide, point.at[2] * kSide}};
+  MARVIN_HOST_DEVICE Corner corner(int tile) const {
+    const auto [line, x] = along[2].divide(tile);
+    const auto [slab, y] = along[1].divide(line);
+    const auto [item, z] = along[0].divide(slab);
+    return {item, z * depth, y * kSide, x * kSide};
   }
 };
 
-// Planes of cells, each cell with `width` of its packs. Addresses and sizes count packs.
+// Planes of cells, each cell with `width` of its packs, and zeros beyond the last. Addresses and sizes count packs.
 struct Patch {
   CUtensorMap map{};
   Extent source;
   Index channels = 0;
   Extent cells;
   int lead[kAxes] = {};  // How far before its tile it starts.
-  AxisDivisor width;
+  int width = 1;
   int planes = 0;
   int plane = 0;
-  int packs = 0;  // Of one cell, in all planes.
+  bool by_lines = false;  // The copy engine's time goes by rows, so cells of one pack are fetched a line at a time.
 
   Patch() = default;
-  Patch(const Extent& tensor, Index all_channels, Index fetched_channels, const Extent& taps)
+  Patch(const Extent& tensor, Index all_channels, Index fetched_packs, const Shape& reach)
       : source(tensor),
         channels(all_channels),
-        cells({taps.size[0], taps.size[1] + kSide - 1, taps.size[2] + kSide - 1}),
-        width(std::gcd(fetched_channels / kLanes, 8)),
-        planes(static_cast<int>(fetched_channels / kLanes / width)),
+        cells({reach[0], reach[1] + kSide - 1, reach[2] + kSide - 1}),
+        width(fetched_packs <= 8            ? std::bit_ceil<unsigned>(fetched_packs)
+              : (fetched_packs - 1) % 8 < 4 ? 4
+                                            : 8),
+        planes(static_cast<int>(divide_up(fetched_packs, width))),
         plane(static_cast<int>(round_up(cells.positions, 8) * width)),
-        packs(planes * width) {}
+        by_lines(channels == kLanes && width == 1 && cells.size[2] * kLanes <= 256) {}
 
-  MARVIN_HOST_DEVICE int size() const { return (plane * planes + hopper::kAlignment - 1) & -hopper::kAlignment; }
-  MARVIN_HOST_DEVICE int count() const { return static_cast<int>(cells.positions) * packs; }
-  MARVIN_HOST_DEVICE int line() const { return cells.size[2] * width; }
-  unsigned start(Index plane_index, const Point& tap) const {
-    return static_cast<unsigned>(plane_index * plane + cells.row(tap) * width);
+  int size() const { return static_cast<int>(round_up(Index{plane} * planes, hopper::kAlignment)); }
+  int count() const { return static_cast<int>(cells.positions) * planes * width; }
+  int line() const { return cells.size[2] * width; }
+  int slice() const { return cells.size[1] * line(); }
+  unsigned start(Index pack, const Point& tap) const {
+    return static_cast<unsigned>(pack / width * plane + cells.row(tap) * width + pack % width);
   }
 
   // Describes the tensor to the copy engine, which fills what lies outside it with zeros.
@@ -5312,8 +6116,9 @@ struct Patch {
     void* encode = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &encode, 12000, cudaEnableDefault),
           "asking the driver for tensor maps");
-    const Shape sizes{channels, source.size[2], source.size[1], source.size[0], items};
-    const Shape box{Index{width} * kLanes, cells.size[2], cells.size[1], cells.size[0], 1};
+    Shape sizes{channels, source.size[2], source.size[1], source.size[0], items};
+    Shape box{Index{width} * kLanes, cells.size[2], cells.size[1], cells.size[0], 1};
+    if (by_lines) sizes[0] *= std::exchange(sizes[1], 1), box[0] *= std::exchange(box[1], 1);
     const std::vector<cuuint64_t> tensor_sizes(sizes.begin(), sizes.end());
     const std::vector<cuuint32_t> box_sizes(box.begin(), box.end());
     const std::vector<cuuint32_t> steps(kRank, 1);
@@ -5330,16 +6135,19 @@ struct Patch {
   }
 
 #if MARVIN_HAS_WARPGROUPS
+  __device__ void prefetch_map() const { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
   // One thread calls this.
-  __device__ void fetch(const Point& tile, int first_channel, unsigned buffer, hopper::Arrival arrival) const {
+  __device__ void fetch(const Corner& tile, int first_channel, unsigned buffer, hopper::Arrival arrival) const {
+    const int x = tile.x - lead[2];
+#pragma unroll 1
     for (int i = 0; i < planes; ++i) {
       asm volatile(
           "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, "
           "%6}], [%7];"
           :
-          : "r"((buffer + i * plane) * 16), "l"(&map), "r"(first_channel + i * width * kLanes),
-            "r"(tile.at[2] - lead[2]), "r"(tile.at[1] - lead[1]), "r"(tile.at[0] - lead[0]),
-            "r"(static_cast<int>(tile.item)), "r"(arrival.address)
+          : "r"((buffer + i * plane) * 16), "l"(&map), "r"(by_lines ? x * kLanes : first_channel + i * width * kLanes),
+            "r"(by_lines ? 0 : x), "r"(tile.y - lead[1]), "r"(tile.z - lead[0]), "r"(tile.item), "r"(arrival.address)
           : "memory");
     }
   }
@@ -5348,25 +6156,68 @@ struct Patch {
 
 }  // namespace marvin::direct
 
-// ==== convolution/direct.hpp =========================================================================================
+// ==== convolution/direct_kernel.hpp ==================================================================================
 // Our own convolution for Hopper, for layers with few channels, where cuDNN reads the input again for every tap.
-// The filters stay in shared memory, and each warpgroup works through tiles of its own.
+// The filters stay in shared memory. Each warpgroup works through tiles of its own, a slice to a turn, and has a
+// further warp that fetches its patches and works out its addresses.
 
 namespace marvin::direct {
 
-inline constexpr int kMostGroups = 6;
+inline constexpr int kMostGroups = 4;
+inline constexpr int kMostBuffers = 4;
+inline constexpr int kThreadsPerGroup = hopper::kGroupThreads + 32;
+
+// The result, pooled or not. Distances count packs.
+struct Target {
+  int size[kAxes];
+  unsigned item;
+  unsigned stride[kAxes];
+
+  // `pitch` is the packs of one cell. A transposed convolution writes `spread` cells for each position.
+  static Target of(const Extent& extent, Index pitch, const Shape& spread) {
+    Target target{};
+    for (int axis = kAxes - 1; axis >= 0; --axis) {
+      target.size[axis] = extent.size[axis];
+      target.stride[axis] = static_cast<unsigned>(pitch * spread[axis]);
+      pitch *= extent.size[axis] * spread[axis];
+    }
+    target.item = static_cast<unsigned>(pitch);
+    return target;
+  }
+};
 
 struct Launch {
   static constexpr int kMostSteps = 224;
 
   Patch patch;
-  Problem problem;
+  int patch_size;
+  int patch_count;
+  std::uint64_t patch_layout;
+
   Tiling tiling;
-  AxisDivisor taps;
-  int buffers;  // For each warpgroup: 1, or 2 if there is room.
-  int steps;    // Each sums over two packs. They are ordered by plane, then tap, then place in the cell.
+  AxisDivisor turns_per_tile;
+  int groups;   // Any further ones only help to fetch the filters.
+  int buffers;  // Of each.
+
+  // The sum runs over taps, and the packs of each. A step takes two packs.
+  const StorageT* filters;
+  bool weights_are_settled;
+  bool mirrored;
+  int in_channels;
+  int out_channels;
+  int taps;
+  AxisDivisor packs_per_tap;  // Even, or 1.
+  int steps;
+  int filter_packs;
   unsigned patch_operands[kMostSteps];
-  Operands operands;
+
+  Finish finish;
+  Target target;
+  int packs;          // Made for each position.
+  AxisDivisor pitch;  // Of a cell of the result.
+  Window spread;      // The cells that a transposed convolution makes for each position.
+  int pool_depth;
+  WinnersOf<std::uint8_t>* winners;
 };
 
 #if MARVIN_HAS_WARPGROUPS
@@ -5376,173 +6227,397 @@ __device__ inline int column_of(int channel) {
   return (channel & ~31) + channel % 8 / 2 * 8 + channel / 8 % 4 * 2 + channel % 2;
 }
 
-// A row of columns for each pack of the sum, with zeros beyond the last pack and the last channel.
-template <int kColumns>
+// For every eight packs of the sum, a swizzled row for each column, with zeros beyond the last pack and the last
+// channel. Stacked slices come oldest first, and the oldest takes the last tap in depth.
+template <int kColumns, int kSlices>
 __device__ void fetch_filters(const Launch& launch, uint4* filters) {
-  const Problem& p = launch.problem;
-  const int first = static_cast<int>(blockIdx.y) * kColumns;
-  const int size = static_cast<int>(p.in_channels) * launch.taps;
-#pragma unroll 4
-  for (int i = threadIdx.x; i < launch.steps * 2 * kColumns; i += blockDim.x) {
-    const auto [unit, in_cell] = launch.patch.width.divide(i / kColumns);
-    const auto [plane, tap] = launch.taps.divide(unit);
-    const int pack = plane * launch.patch.width + in_cell;
-    if (p.unknown == Unknown::Output) {
-      const int filter = first + i % kColumns;
-      const bool real = pack < launch.patch.packs && filter < p.out_channels;
-      hopper::fetch(hopper::pack_address(filters) + i / kColumns * kColumns + column_of(i % kColumns),
-                    launch.operands.w + (real ? filter * size + tap * p.in_channels + pack * kLanes : 0), real);
-      continue;
+  constexpr unsigned kWidth = kColumns * kSlices;
+  const int size = launch.in_channels * launch.taps;
+  const int taps_per_slice = launch.taps / kSlices;
+  const auto place = [](unsigned k, unsigned column) { return (k / 8 * kWidth + column) * 8 + ((k ^ column) % 8); };
+  struct Source {
+    int tap;
+    int summed;  // The pack's first channel.
+    int made;
+    bool real;
+  };
+  const auto source = [&](unsigned k, unsigned channel, int summed_channels, int made_channels) {
+    const auto [tap, pack] = launch.packs_per_tap.divide(k);
+    const int made = blockIdx.y * kColumns + channel % kColumns;
+    return Source{static_cast<int>(kSlices - 1 - channel / kColumns) * taps_per_slice + tap, pack * kLanes, made,
+                  tap < taps_per_slice && pack * kLanes < summed_channels && made < made_channels};
+  };
+
+  const unsigned count = launch.filter_packs;
+#pragma unroll 2
+  for (unsigned i = threadIdx.x; !launch.mirrored && i < count; i += blockDim.x) {
+    const unsigned k = i / (8 * kWidth) * 8 + i % 8;
+    const unsigned channel = i / 8 % kWidth;
+    const Source from = source(k, channel, launch.in_channels, launch.out_channels);
+    const int offset = from.real ? from.made * size + from.tap * launch.in_channels + from.summed : 0;
+    hopper::fetch(hopper::pack_address(filters) + place(k, column_of(channel)), launch.filters + offset, from.real);
+  }
+
+  // Mirrored, a stored pack runs across eight columns, so it is dealt out number by number.
+  constexpr int kInFlight = 5;
+#pragma unroll 1
+  for (unsigned first = threadIdx.x; launch.mirrored && first < count; first += kInFlight * blockDim.x) {
+    const unsigned term = threadIdx.x % kLanes;
+    uint4 loaded[kInFlight];
+    MARVIN_UNROLL
+    for (unsigned j = 0, i = first; j < kInFlight; ++j, i += blockDim.x) {
+      const Source from = source(i / kWidth, i % kWidth - term, launch.out_channels, launch.in_channels);
+      const int offset = (from.summed + term) * size + (launch.taps - 1 - from.tap) * launch.in_channels + from.made;
+      loaded[j] = from.real ? *reinterpret_cast<const uint4*>(launch.filters + offset) : uint4{};
     }
-    // Here a stored pack runs across eight columns, so it is dealt out number by number.
-    const int term = i % kLanes;
-    const int channel = i % kColumns - term;
-    const bool real = pack < launch.patch.packs && first + channel < p.in_channels;
-    const StorageT* stored =
-        launch.operands.w + (pack * kLanes + term) * size + (launch.taps - 1 - tap) * p.in_channels + first + channel;
-    const uint4 words = real ? *reinterpret_cast<const uint4*>(stored) : uint4{};
-    StorageT numbers[kLanes];
-    memcpy(static_cast<void*>(numbers), &words, sizeof words);
-    MARVIN_EACH_LANE(lane)
-    reinterpret_cast<StorageT*>(filters + i / kColumns * kColumns + column_of(channel + lane))[term] = numbers[lane];
+    __syncwarp();  // Keeps the compiler from putting off loads.
+    MARVIN_UNROLL
+    for (unsigned j = 0, i = first; j < kInFlight; ++j, i += blockDim.x) {
+      if (i >= count) break;
+      StorageT numbers[kLanes];
+      memcpy(static_cast<void*>(numbers), &loaded[j], sizeof numbers);
+      const unsigned column = column_of(i % kWidth - term);
+      MARVIN_EACH_LANE(lane) {
+        reinterpret_cast<StorageT*>(filters + place(i / kWidth, column + lane % 2) + lane / 2 * 64)[term] =
+            numbers[lane];
+      }
+    }
   }
 }
 
+// Where the result of one turn goes.
+struct alignas(16) Destination {
+  unsigned first;
+  int lines;  // From there to the result's end. None if the turn completes no slice.
+  int cells;
+  int slice;  // Of a pooling window.
+
+  // `corner` is before pooling.
+  static __device__ Destination of(const Launch& launch, const Corner& corner, bool completes) {
+    const Target& target = launch.target;
+    const int deep = launch.pool_depth > 1;
+    const int wide = launch.pool_depth > 0;
+    const Corner at{corner.item, corner.z >> deep, corner.y >> wide, corner.x >> wide};
+    return {at.item * target.item + at.z * target.stride[0] + at.y * target.stride[1] + at.x * target.stride[2],
+            completes && at.z < target.size[0] ? target.size[1] - at.y : 0, target.size[2] - at.x, corner.z & deep};
+  }
+};
+
+// A thread has one pack of every 32 columns, at two positions of a slice, one above the other.
 template <int kColumns>
-__device__ void store_tile(const Launch& launch, const Point& tile, const hopper::Sums<kColumns>& sums, int thread) {
-  const Problem& p = launch.problem;
-  const Index packs = p.result_columns() / kLanes;
-  MARVIN_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const Point point{tile.item, {tile.at[0], tile.at[1] + thread / 32 * 2 + half, tile.at[2] + thread % 32 / 4}};
-    if (!launch.tiling.covered.holds(1, point.at[1]) || !launch.tiling.covered.holds(2, point.at[2])) continue;
-    const Index row = launch.tiling.covered.row(point);
+class Writer {
+ public:
+  __device__ Writer(const Launch& launch, int thread) : launch_(launch) {
+    const int pools = launch.pool_depth > 0;
+    const int x = thread % 32 / 4;
+    y_ = hopper::kept(thread / 32 * 2 >> pools);
     MARVIN_UNROLL
-    for (int block = 0; block < kColumns / 32; ++block) {
-      const Index column = (blockIdx.y * kColumns + block * 32) / kLanes + thread % 4;
-      if (column >= packs) continue;
-      Pack values;
-      MARVIN_EACH_LANE(lane) values[lane] = sums.at[block * 16 + lane / 2 * 4 + half * 2 + lane % 2];
-      const Cell cell{row, column, row * packs + column};
-      store_pack(launch.operands.result(p.unknown), cell, completed(p, launch.operands, cell, values));
+    for (int block = 0; block < kBlocks; ++block) {
+      const int made = (blockIdx.y * kColumns + block * 32) / kLanes + thread % 4;
+      const auto [cell, column] = launch.pitch.divide(made < launch.packs ? made : 0);
+      const auto cells_on = static_cast<int>(launch.spread.input.row(launch.spread.taps.point(cell)));
+      x_[block] = hopper::kept(made < launch.packs && (x & pools) == 0 ? x >> pools : INT32_MAX);
+      offsets_[block] = hopper::kept(y_ * launch.target.stride[1] + (x >> pools) * launch.target.stride[2] +
+                                     cells_on * launch.pitch + column);
+      columns_[block] = column;
     }
   }
+
+  __device__ void load_bias() {
+    MARVIN_UNROLL
+    for (int block = 0; block < kBlocks; ++block)
+      bias_[block] = launch_.finish.bias ? load_pack(launch_.finish.bias, columns_[block]) : Pack{};
+  }
+
+  __device__ void restart(float* sums) const {
+    MARVIN_UNROLL
+    for (int i = 0; i < kPacks; ++i) MARVIN_EACH_LANE(lane) sums[sum_of(i, lane)] = bias_[i / 2][lane];
+  }
+
+  __device__ void prefetch(const Destination& to) const {
+    const Finish& finish = launch_.finish;
+    const StorageT* operand = finish.gate ? finish.gate : finish.addend ? finish.addend : finish.earlier;
+    MARVIN_UNROLL
+    for (int i = 0; operand && i < kPacks; ++i) marvin::prefetch(operand, pack(to, i));
+  }
+
+  __device__ void write(const Destination& to, const float* sums) {
+    Pack values[kPacks];
+    unsigned packs[kPacks];
+    MARVIN_UNROLL
+    for (int i = 0; i < kPacks; ++i) {
+      MARVIN_EACH_LANE(lane) values[i][lane] = sums[sum_of(i, lane)];
+      packs[i] = pack(to, i);
+    }
+    Finish finish = launch_.finish;
+    finish.bias = nullptr;  // The sums started from it.
+    finish.apply(values, packs, packs);
+    if (launch_.pool_depth > 0) return pool(to, values);
+    MARVIN_UNROLL
+    for (int i = 0; i < kPacks; ++i) {
+      if (is_inside(to, i)) store_pack(finish.result, packs[i], values[i]);
+    }
+  }
+
+ private:
+  static constexpr int kBlocks = kColumns / 32;
+  static constexpr int kPacks = 2 * kBlocks;
+
+  static constexpr __device__ int sum_of(int i, int lane) { return i / 2 * 16 + lane / 2 * 4 + i % 2 * 2 + lane % 2; }
+  __device__ bool is_inside(const Destination& to, int i) const {
+    return y_ + i % 2 < to.lines && x_[i / 2] < to.cells;
+  }
+  __device__ unsigned pack(const Destination& to, int i) const {
+    return is_inside(to, i) ? to.first + offsets_[i / 2] + i % 2 * launch_.target.stride[1] : 0;
+  }
+
+  // The other half of a window is with the thread four lanes on.
+  __device__ void pool(const Destination& to, const Pack* values) {
+    MARVIN_UNROLL
+    for (int i = 0; i < kPacks; ++i) {
+      Maximum<std::uint8_t>& maximum = maxima_[i / 2];
+      StoredPack<StorageT> stored = StoredPack<StorageT>::of(values[i]);
+      const int tap = 1 + to.slice * 4 + i % 2 * 2;
+      i % 2 == 0 && to.slice == 0 ? maximum.start(stored, tap) : maximum.take(stored, tap);
+      for (unsigned* word : {&stored.words->x, &stored.words->y, &stored.words->z, &stored.words->w})
+        *word = __shfl_down_sync(0xffffffffU, *word, 4);
+      maximum.take(stored, tap + 1);
+    }
+    MARVIN_UNROLL
+    for (int i = 0; i < kPacks; i += 2) {
+      if (to.slice < launch_.pool_depth - 1 || !is_inside(to, i)) continue;
+      PackOut{launch_.finish.result}.put(pack(to, i), maxima_[i / 2].stored());
+      if (launch_.winners)
+        launch_.winners[pack(to, i)] = maxima_[i / 2].winners(launch_.finish.rectifier != Rectifier::None);
+    }
+  }
+
+  const Launch& launch_;
+  int y_;
+  int x_[kBlocks];  // Beyond any result if the thread has nothing to write.
+  int columns_[kBlocks];
+  unsigned offsets_[kBlocks];
+  Pack bias_[kBlocks];
+  Maximum<std::uint8_t> maxima_[kBlocks];
+};
+
+template <int kCount, int kWidth>
+__device__ void add_steps(hopper::Sums<kWidth>& sums, const Launch& launch, unsigned patch, unsigned filters,
+                          int first) {
+  constexpr std::uint64_t kFilterLayout = hopper::along_packs(8, 0, 64);
+  filters += first / 4U * kWidth * 8 + first % 4U * 2;
+  hopper::begin_products();
+  MARVIN_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    sums.add(launch.patch_layout >> 32 << 32 | (patch + launch.patch_operands[first + i]),
+             kFilterLayout | (filters + i / 4 * kWidth * 8 + i % 4 * 2));
+  }
+  hopper::commit();
 }
 
 #endif
 
 #ifdef __CUDACC__
 
-template <int kColumns>
-__global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kMostGroups* hopper::kGroupThreads : 32)
+template <int kColumns, int kSlices>
+__global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kMostGroups* kThreadsPerGroup : 32, 1)
     convolve_tiles([[maybe_unused]] const __grid_constant__ Launch launch) {
 #if MARVIN_HAS_WARPGROUPS
-  const Patch& patch = launch.patch;
-  const int group = __shfl_sync(0xffffffffU, threadIdx.x / hopper::kGroupThreads, 0);
-  const int thread = threadIdx.x % hopper::kGroupThreads;
-  const int size = patch.size();
+  constexpr int kWidth = kColumns * kSlices;
+  const int warp = __shfl_sync(0xffffffffU, threadIdx.x / 32, 0);
+  const int first_fetcher = blockDim.x / kThreadsPerGroup * 4;
+  const int group = warp < first_fetcher ? warp / 4 : warp - first_fetcher;
   const unsigned filters = hopper::pack_address(hopper::shared_memory()) + hopper::kAlignment;
-  const unsigned first_buffer = filters + launch.steps * 2 * kColumns;
-  const Index stride = gridDim.x * (blockDim.x / hopper::kGroupThreads);
-  const auto fetch = [&](Index tile, int buffer) {
-    if (thread != 0 || tile >= launch.tiling.count) return;
-    const hopper::Arrival arrival(buffer);
-    arrival.expect(patch.count());
-    patch.fetch(launch.tiling.corner(tile), 0, first_buffer + buffer * size, arrival);
-  };
-  const std::uint64_t patch_layout = hopper::along_packs(patch.width, 0, patch.line());
-  Index tile = group * gridDim.x + blockIdx.x;
-  for (int i = 0; thread == 0 && i < launch.buffers; ++i) hopper::Arrival(group * launch.buffers + i).initialise();
-  hopper::publish();
-  await_inputs();
+  const unsigned patches = filters + launch.filter_packs + group * launch.buffers * launch.patch_size;
+  auto* destinations =
+      reinterpret_cast<Destination*>(hopper::shared_memory()) + (2 * kMostGroups + group) * kMostBuffers;
+  hopper::Ring ring(2 * kMostBuffers * group, launch.buffers);
+  const int first_tile = group < launch.groups ? group * gridDim.x + blockIdx.x : launch.tiling.count;
+  const int workers = launch.groups * gridDim.x;
 
-  for (int i = 0; i < launch.buffers; ++i) fetch(tile + i * stride, group * launch.buffers + i);
-  fetch_filters<kColumns>(launch, hopper::shared_memory() + hopper::kAlignment);
+  if (warp >= first_fetcher) ring.initialise(4), launch.patch.prefetch_map();
+  Writer<kColumns> writer(launch, threadIdx.x % hopper::kGroupThreads);
+  if (!launch.weights_are_settled) await_inputs();
+  fetch_filters<kColumns, kSlices>(launch, hopper::shared_memory() + hopper::kAlignment);
   hopper::publish();
   __syncthreads();
-  hopper::Sums<kColumns> sums{};
-  for (int turn = 0; tile < launch.tiling.count; tile += stride, ++turn) {
-    const int buffer = group * launch.buffers + (turn & (launch.buffers - 1));
-    hopper::Arrival(buffer).await(turn >> (launch.buffers - 1));
+
+  if (warp >= first_fetcher) {
+    for (int tile = first_tile; threadIdx.x % 32 == 0 && tile < launch.tiling.count; tile += workers) {
+      Corner corner = launch.tiling.corner(tile);
+      for (int turn = 0; turn < launch.turns_per_tile; ++turn, ++corner.z, ring.advance()) {
+        const Corner oldest{corner.item, corner.z - (kSlices - 1), corner.y, corner.x};
+        const Destination destination = Destination::of(launch, oldest, turn >= kSlices - 1);
+        ring.await_empty();
+        destinations[ring.stage] = destination;
+        ring.filled().expect(launch.patch_count);
+        if (ring.round == 0) await_inputs();
+        launch.patch.fetch(corner, 0, patches + ring.stage * launch.patch_size, ring.filled());
+      }
+    }
+    return;
+  }
+
+  int turns = (launch.tiling.count - first_tile + workers - 1) / workers * launch.turns_per_tile;
+  await_inputs();
+  writer.load_bias();
+  hopper::Sums<kWidth> sums{};
+  for (; turns > 0; --turns, ring.advance()) {
+    constexpr int kOlder = (kWidth - kColumns) / 2;
+    MARVIN_UNROLL
+    for (int i = 0; i < kOlder; ++i) sums.at[i] = sums.at[i + kColumns / 2];
+    writer.restart(sums.at + kOlder);
+    const unsigned patch = patches + ring.stage * launch.patch_size;
+    ring.await_full();
+    sums.pin();
     int step = 0;
-    do {
-      sums.add(patch_layout | (first_buffer + buffer * size + launch.patch_operands[step]),
-               hopper::along_packs(1, kColumns, kSide) | (filters + step * 2 * kColumns), step > 0);
-    } while (++step < launch.steps);
-    hopper::commit();
+#pragma unroll 1
+    for (; step + 8 <= launch.steps; step += 8) add_steps<8>(sums, launch, patch, filters, step);
+    if (launch.steps & 4) add_steps<4>(sums, launch, patch, filters, launch.steps & -8);
+    if (launch.steps & 2) add_steps<2>(sums, launch, patch, filters, launch.steps & -4);
+    if (launch.steps & 1) add_steps<1>(sums, launch, patch, filters, launch.steps & -2);
+    const Destination destination = destinations[ring.stage];
+    writer.prefetch(destination);
     hopper::await_products();
     sums.pin();
-    hopper::sync_group(group);
-    fetch(tile + launch.buffers * stride, buffer);
-    store_tile(launch, launch.tiling.corner(tile), sums, thread);
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) ring.emptied().arrive();
+    if (destination.lines > 0) writer.write(destination, sums.at);
   }
 #endif
 }
 
 #endif
+
+}  // namespace marvin::direct
+
+// ==== convolution/direct.hpp =========================================================================================
+// Plans that run the direct kernel: for the output, the gradient of the input, and some transposed convolutions.
+
+namespace marvin::direct {
+
+#ifdef __CUDACC__
+
+struct Variant {
+  Index columns;  // That a block makes.
+  Index slices;   // Of the output, that one product adds to.
+  Index depth;    // Of a tile.
+};
+
+inline const Extent& result_extent(const Problem& p) {
+  return p.unknown == Unknown::Input ? p.window.input : p.window.output;
+}
+
+// A transposed convolution whose windows tile its result is a pointwise one that makes a whole window at once.
+inline Problem without_spread(Problem p) {
+  const Window& w = p.window;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    if (p.unknown != Unknown::Input || w.is_dilated() || w.stride[axis] != w.taps.size[axis] || w.padding[axis] != 0 ||
+        w.input.size[axis] != w.output.size[axis] * w.stride[axis])
+      return p;
+  }
+  p.in_channels *= w.taps.positions;
+  p.window = {w.output, w.output, Extent()};
+  return p;
+}
 
 // The gradient of the input is the same sum, with the roles swapped and the filters mirrored.
-inline Patch patch_of(const Problem& problem) {
-  const Window& window = problem.window;
-  const bool mirrored = problem.unknown == Unknown::Input;
-  const Index channels = mirrored ? problem.out_channels : problem.in_channels;
-  Patch patch(mirrored ? window.output : window.input, channels, channels, window.taps);
+inline void set_up_products(Launch& launch, const Problem& p, Index slices) {
+  const Window& window = p.window;
+  launch.mirrored = p.unknown == Unknown::Input;
+  const Index packs = (launch.mirrored ? p.out_channels : p.in_channels) / kLanes;
+  const Extent taps(window.taps.shape().with(0, window.taps.size[0] / slices));
+  Patch& patch = launch.patch = {launch.mirrored ? window.output : window.input, packs * kLanes, packs, taps.shape()};
   for (int axis = 0; axis < kAxes; ++axis)
-    patch.lead[axis] = mirrored ? window.taps.size[axis] - 1 - window.padding[axis] : window.padding[axis];
-  return patch;
+    patch.lead[axis] = launch.mirrored ? window.taps.size[axis] - 1 - window.padding[axis] : window.padding[axis];
+  launch.patch_size = patch.size();
+  launch.patch_count = patch.count();
+  launch.patch_layout = hopper::along_packs(patch.width, 0, patch.line());
+
+  launch.in_channels = static_cast<int>(p.in_channels);
+  launch.out_channels = static_cast<int>(p.out_channels);
+  launch.taps = static_cast<int>(window.taps.positions);
+  launch.packs_per_tap = packs == 1 ? 1 : round_up(packs, 2);
+  const Index terms = launch.packs_per_tap * taps.positions;
+  if (terms > Index{2} * Launch::kMostSteps) fail("the filters are too large");
+  launch.steps = static_cast<int>(divide_up(terms, 2));
+  const auto start = [&](Index k) {
+    return patch.start(k % launch.packs_per_tap, taps.point(k / launch.packs_per_tap));
+  };
+  for (Index k = 0; k < terms; k += 2) {
+    launch.patch_operands[k / 2] =
+        start(k) | static_cast<unsigned>(hopper::along_packs(1, start(lesser(k + 1, terms - 1)) - start(k), 0));
+  }
 }
 
-// The recipe is the number of channels that a block makes, and the buffers that a warpgroup has.
-inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] const Problem& problem,
-                    Constraints /*constraints*/, [[maybe_unused]] const std::string& recipe) {
-#ifdef __CUDACC__
-  const Patch patch = patch_of(problem);
-  const Extent& taps = problem.window.taps;
-  const Index depth = patch.packs * taps.positions;
-  const Index columns = recipe.starts_with("32") ? 32 : 64;
-  const int buffers = recipe.ends_with("x2") ? 2 : 1;
-  const auto kernel = columns == 32 ? convolve_tiles<32> : convolve_tiles<64>;
-  const Index filter_packs = hopper::kAlignment + round_up(depth, 2) * columns;
-  const Index groups =
-      lesser<Index>(kMostGroups, (hopper::prepare(device, kernel) - filter_packs) / buffers / patch.size());
-  if (depth > Index{2} * Launch::kMostSteps || groups < 1) fail("the filters do not fit in shared memory");
+inline void set_up_result(Launch& launch, const Problem& given, const Problem& p) {
+  launch.packs = static_cast<int>(p.result_columns() / kLanes);
+  launch.pitch = given.result_columns() / kLanes;
+  if (launch.packs > launch.pitch) launch.spread = given.window;
+  launch.pool_depth = p.epilogue.pool_depth;
+  const Extent extent = launch.pool_depth > 0 ? p.pooling().output : result_extent(p);
+  launch.target = Target::of(extent, launch.pitch, launch.spread.taps.shape());
+}
 
-  const Tiling tiling(problem.unknown == Unknown::Input ? problem.window.input : problem.window.output, problem.items);
-  Launch launch{patch, problem, tiling, Index{taps.positions}, buffers, static_cast<int>(divide_up(depth, 2)), {}, {}};
-  const auto start = [&](Index k) {
-    const Index unit = k / patch.width;
-    return patch.start(unit / taps.positions, taps.point(unit % taps.positions)) +
-           static_cast<unsigned>(k % patch.width);
-  };
-  for (Index k = 0; k < depth; k += 2) {
-    launch.patch_operands[k / 2] =
-        start(k) | static_cast<unsigned>(hopper::along_packs(1, start(lesser(k + 1, depth - 1)) - start(k), 0));
-  }
-  const Index slices = divide_up(problem.result_columns(), columns);
-  const Index blocks = std::clamp<Index>(device.properties().multiProcessorCount / slices, 1, tiling.count);
-  const Index bytes = (filter_packs + groups * buffers * patch.size()) * Index{sizeof(uint4)};
+inline Plan build(const Device& device, const Problem& given, const Problem& p, Variant variant) {
+  const auto kernel = variant.slices > 1      ? convolve_tiles<32, kStacked>
+                      : variant.columns == 32 ? convolve_tiles<32, 1>
+                                              : convolve_tiles<64, 1>;
+  Launch launch{};
+  set_up_products(launch, p, variant.slices);
+  set_up_result(launch, given, p);
+  launch.tiling = {result_extent(p).shape(), p.items, variant.depth};
+  launch.turns_per_tile = variant.depth + variant.slices - 1;
+
+  dim3 blocks(1, divide_up(p.result_columns(), variant.columns));
+  blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / blocks.y, 1, launch.tiling.count);
+  launch.filter_packs = static_cast<int>(round_up(launch.steps, 4) * 2 * variant.columns * variant.slices);
+  const Index filter_packs = hopper::kAlignment + launch.filter_packs;
+  const Index room = (hopper::prepare(device, kernel) - filter_packs) / launch.patch_size;
+  if (room < 1) fail("the filters do not fit in shared memory");
+  const Index tiles = divide_up(launch.tiling.count, blocks.x);
+  launch.groups = static_cast<int>(std::min<Index>({kMostGroups, room, tiles}));
+  const Index turns = divide_up(tiles, launch.groups) * launch.turns_per_tile;
+  launch.buffers = static_cast<int>(std::min<Index>({kMostBuffers, room / launch.groups, turns}));
+  const Index packs = filter_packs + Index{launch.groups} * launch.buffers * launch.patch_size;
+  const int threads = std::clamp(launch.filter_packs / 1024, launch.groups, kMostGroups) * kThreadsPerGroup;
+
   const auto run = [=](const Queue& queue, const Operands& operands, char* /*workspace*/) {
     Launch bound = launch;
-    bound.operands = operands;
-    bound.patch.point_at(problem.unknown == Unknown::Output ? operands.x : operands.y, problem.items);
-    kernel<<<dim3(blocks, slices), groups * hopper::kGroupThreads, bytes, queue.stream>>>(bound);
+    bound.patch.point_at(launch.mirrored ? operands.y : operands.x, p.items);
+    bound.filters = operands.w;
+    bound.finish = Finish::of(p, operands);
+    if (launch.pool_depth > 0) bound.finish.result = operands.pooled;
+    bound.winners = reinterpret_cast<WinnersOf<std::uint8_t>*>(operands.winners);
+    bound.weights_are_settled = queue.weights_are_settled;
+    kernel<<<blocks, threads, packs * sizeof(uint4), queue.stream>>>(bound);
     check_launch();
   };
-  return {recipe, 0, run, true};
-#else
-  fail("this build has no GPU code");
+  return {.run = run, .awaits_inputs = true, .pools = launch.pool_depth > 0};
+}
+
 #endif
+
+inline std::vector<Engine::Draft> drafts([[maybe_unused]] const Device& device, [[maybe_unused]] const Problem& given) {
+  std::vector<Engine::Draft> found;
+#ifdef __CUDACC__
+  const Problem p = given.window.is_pointwise() ? in_whole_tiles(given) : without_spread(given);
+  if (!suits(device, p) || p.unknown == Unknown::Filter) return found;
+  const auto offer = [&](Variant variant) {
+    found.emplace_back([=, &device] { return build(device, given, p, variant); });
+  };
+  const Index least = greater(p.epilogue.pool_depth, 1);
+  offer({32, 1, least});
+  if (p.result_columns() > 32) offer({64, 1, least});
+  // Deep tiles waste fewer turns on starting up, and shallow ones share the work out better.
+  const Index slices = result_extent(p).size[0];
+  for (Index parts = 1; p.window.taps.size[0] == kStacked && parts <= 8 && parts * 3 <= slices; parts *= 2)
+    offer({32, kStacked, round_up(divide_up(slices, parts), least)});
+#endif
+  return found;
 }
 
-inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
-  std::vector<Engine::Draft> drafts;
-  if (!suits(device, problem) || problem.unknown == Unknown::Filter) return drafts;
-  for (const char* recipe : {"32x1", "64x1", "32x2", "64x2"})
-    drafts.emplace_back([=, &device] { return restore(device, problem, constraints, recipe); });
-  return drafts;
-}
-
-inline constexpr Engine kEngine{"direct", propose, restore};
+inline constexpr Engine kEngine = Enumerated<drafts>::named("direct");
 
 }  // namespace marvin::direct
 
@@ -5554,8 +6629,6 @@ namespace marvin::direct_filter {
 
 using direct::kSide;
 
-inline constexpr int kGroups = 4;
-inline constexpr int kThreads = kGroups * hopper::kGroupThreads;
 inline constexpr int kSlotRows = 64;
 
 // The 64 rows of one product: evenly spaced units, each the channels of one plane under one tap.
@@ -5567,6 +6640,7 @@ struct Slot {
 
 struct Slots {
   static constexpr int kMost = 80;
+  static constexpr int kSpare = 16;  // The last block may work on more than there are.
 
   int count = 0;
   Slot at[kMost];
@@ -5575,112 +6649,152 @@ struct Slots {
 struct Launch {
   direct::Patch x;
   direct::Patch y;
+  int x_size;
+  int x_line;
+  int x_slice;
+  int stage_size;
+  int stage_count;
   direct::Tiling tiling;
   Slots slots;
-  AxisDivisor stages;  // Tiles in shared memory at once.
-  float* partials;     // [block][slot][row][column]
+  int stages;       // Tiles in shared memory at once.
+  float* partials;  // [block][slot][row][column]
 };
 
 #ifdef __CUDACC__
 
-template <int kColumns, int kSlotsPerGroup>
-__global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kThreads : 32)
-    correlate_tiles([[maybe_unused]] const __grid_constant__ Launch launch) {
+// As many as have room for their sums in registers.
+MARVIN_HOST_DEVICE constexpr int most_groups(int sums_per_row) {
+  return sums_per_row <= 96 ? 5 : sums_per_row <= 128 ? 4 : 3;
+}
+
+// One more warp, the last, keeps the stages filled.
+template <int kColumns, int kSlices, int kSlotsPerGroup>
+__global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS
+                                      ? most_groups(kColumns * kSlices * kSlotsPerGroup) * hopper::kGroupThreads + 32
+                                      : 32) correlate_tiles([[maybe_unused]] const __grid_constant__ Launch launch) {
 #if MARVIN_HAS_WARPGROUPS
   const int group = __shfl_sync(0xffffffffU, threadIdx.x / hopper::kGroupThreads, 0);
-  const int first_slot = (blockIdx.y * kGroups + group) * kSlotsPerGroup;
-  const int x_size = launch.x.size();
-  const int stage_size = x_size + launch.y.size();
+  const int groups = blockDim.x / hopper::kGroupThreads;
+  const int thread = threadIdx.x % hopper::kGroupThreads;
   const unsigned first_stage = hopper::pack_address(hopper::shared_memory()) + hopper::kAlignment;
-  const auto turns = static_cast<int>(divide_up(launch.tiling.count - blockIdx.x, gridDim.x));
-  const auto fetch = [&](int turn) {
-    if (threadIdx.x != 0 || turn >= turns) return;
-    const int stage = launch.stages.divide(turn).remainder;
-    const Point corner = launch.tiling.corner(blockIdx.x + Index{turn} * gridDim.x);
-    const hopper::Arrival arrival(stage);
-    arrival.expect(launch.x.count() + launch.y.count());
-    launch.x.fetch(corner, 0, first_stage + stage * stage_size, arrival);
-    launch.y.fetch(corner, blockIdx.z * kColumns, first_stage + stage * stage_size + x_size, arrival);
-  };
-  std::uint64_t slots[kSlotsPerGroup];
-  MARVIN_UNROLL
-  for (int i = 0; i < kSlotsPerGroup; ++i) {
-    const unsigned slot = launch.slots.at[first_slot + i].operand;
-    slots[i] = hopper::across_packs(launch.x.width, slot >> 16, launch.x.line()) | (slot & 0xffff);
-  }
-  constexpr int kLine = kSide * kColumns / kLanes;
-  hopper::Sums<kColumns> sums[kSlotsPerGroup] = {};
-  for (int stage = 0; threadIdx.x == 0 && stage < launch.stages; ++stage) hopper::Arrival(stage).initialise();
+  hopper::Ring ring(0, launch.stages);
+  if (group == groups) ring.initialise(4 * groups), launch.x.prefetch_map(), launch.y.prefetch_map();
   hopper::publish();
   __syncthreads();
   await_inputs();
 
-  for (int turn = 0; turn < launch.stages; ++turn) fetch(turn);
-  for (int turn = 0; turn < turns; ++turn) {
-    const auto [phase, stage] = launch.stages.divide(turn);
-    const unsigned x = first_stage + stage * stage_size;
-    hopper::Arrival(stage).await(phase);
-    MARVIN_UNROLL
-    for (int line = 0; line < kSide; line += 2) {
-      const std::uint64_t y = hopper::across_packs(kColumns / kLanes, 0, kLine) | (x + x_size + line * kLine);
-      MARVIN_UNROLL
-      for (int i = 0; i < kSlotsPerGroup; ++i)
-        sums[i].template add<1>(slots[i] + (x + line * launch.x.line()), y, true);
+  if (group == groups) {
+    for (int tile = blockIdx.x; thread == 0 && tile < launch.tiling.count; tile += gridDim.x, ring.advance()) {
+      const direct::Corner corner = launch.tiling.corner(tile);
+      const unsigned x = first_stage + ring.stage * launch.stage_size;
+      ring.await_empty();
+      ring.filled().expect(launch.stage_count);
+      launch.x.fetch(corner, 0, x, ring.filled());
+      launch.y.fetch(corner, blockIdx.z * kColumns, x + launch.x_size, ring.filled());
     }
+    return;
+  }
+
+  constexpr int kLine = kSide * kColumns / kLanes;
+  constexpr int kWidth = kColumns * kSlices;
+  const int first_slot = (blockIdx.y * groups + group) * kSlotsPerGroup;
+  std::uint64_t slots[kSlotsPerGroup];
+  MARVIN_UNROLL
+  for (int i = 0; i < kSlotsPerGroup; ++i) {
+    const unsigned slot = launch.slots.at[first_slot + i].operand;
+    slots[i] = hopper::across_packs(launch.x.width, slot >> 16, launch.x_line) | (slot & 0xffff);
+  }
+  hopper::Sums<kWidth> sums[kSlotsPerGroup] = {};
+  for (auto& slot : sums) slot.pin();
+  hopper::Arrival last = ring.emptied();
+  for (int tile = blockIdx.x; tile < launch.tiling.count; tile += gridDim.x, ring.advance()) {
+    unsigned x = first_stage + ring.stage * launch.stage_size;
+    std::uint64_t y = hopper::across_packs(kColumns / kLanes, kSide * kLine, kLine) | (x + launch.x_size);
+    ring.await_full();
+    int slice = 0;
+#pragma unroll 1
+    do {
+      hopper::begin_products();
+      MARVIN_UNROLL
+      for (int line = 0; line < kSide; line += 2) {
+        MARVIN_UNROLL
+        for (int i = 0; i < kSlotsPerGroup; ++i)
+          sums[i].template add<1>(slots[i] + (x + line * launch.x_line), y + line * kLine);
+      }
+      hopper::commit();
+      x += launch.x_slice, y += kSide * kLine;
+    } while (++slice < launch.tiling.depth);
     // These products run on while the stage before them is filled again.
-    hopper::commit();
     hopper::await_products<1>();
-    __syncthreads();
-    if (turn > 0) fetch(turn - 1 + launch.stages);
+    if (tile != blockIdx.x && thread % 32 == 0) last.arrive();
+    last = ring.emptied();
   }
   hopper::await_products();
   for (auto& slot : sums) slot.pin();
 
-  const int thread = threadIdx.x % hopper::kGroupThreads;
-  const int columns = gridDim.z * kColumns;
+  const int columns = gridDim.z * kWidth;
   MARVIN_UNROLL
   for (int i = 0; i < kSlotsPerGroup; ++i) {
     if (first_slot + i >= launch.slots.count) continue;
-    const Index first_row =
-        (Index{blockIdx.x} * launch.slots.count + first_slot + i) * kSlotRows + thread / 32 * 16 + thread % 32 / 4;
+    const int first_row =
+        (blockIdx.x * launch.slots.count + first_slot + i) * kSlotRows + thread / 32 * 16 + thread % 32 / 4;
+    float* first = launch.partials + Index{first_row} * columns + blockIdx.z * kWidth + thread % 4 * 2;
     MARVIN_UNROLL
-    for (int pair = 0; pair < kColumns / 4; ++pair) {
-      float* target = launch.partials + (first_row + pair % 2 * 8) * columns + blockIdx.z * kColumns + pair / 2 * 8 +
-                      thread % 4 * 2;
-      *reinterpret_cast<float2*>(target) = {sums[i].at[2 * pair], sums[i].at[2 * pair + 1]};
-    }
+    for (int pair = 0; pair < kWidth / 4; ++pair)
+      *reinterpret_cast<float2*>(first + pair % 2 * 8 * columns + pair / 2 * 8) = {sums[i].at[2 * pair],
+                                                                                   sums[i].at[2 * pair + 1]};
   }
 #endif
 }
+
+struct Variant {
+  int columns;  // The filters that a block takes.
+  int slices;   // Of the output's gradient, that one product takes.
+  int slots_per_group;
+  int groups;  // At most. Fewer spread the slots over more blocks, which leaves fewer sums to add up.
+  int depth;   // Of a tile.
+  void (*kernel)(Launch);
+};
 
 // The sums over the blocks, of four neighbouring filters at a time.
 struct AddBlocks {
   static constexpr int kFilters = 4;
   using Part = Lanes<float, kFilters>;
 
-  Problem problem;
   Slots slots;
-  int unit_channels;
-  Divisor parts_per_row;
-  const Part* partials;
-  Out w;
+  AxisDivisor parts_per_row;
+  AxisDivisor parts_per_slice;
+  AxisDivisor slices;
+  AxisDivisor taps_per_slice;
+  AxisDivisor unit_channels;
+  int in_channels;
+  int out_channels;
+  const Part* partials = nullptr;
+  Out w{};
 
   MARVIN_HOST_DEVICE Part operator()(Cell cell) const { return partials[cell]; }
 
   MARVIN_HOST_DEVICE void operator()(const Summed<Part>& sum) const {
-    const auto [rows_before, part] = parts_per_row.divide(sum.column);
-    const Slot slot = slots.at[rows_before / kSlotRows];
-    const auto row = static_cast<int>(rows_before % kSlotRows);
-    if (row / unit_channels >= slot.units || part * kFilters >= problem.out_channels) return;
-    const auto [plane, tap] = problem.window.taps.positions.divide(slot.first_unit + row / unit_channels);
-    const Index weight = tap * problem.in_channels + plane * unit_channels + row % unit_channels;
-    const Index size = problem.filter_size();
-    for (int i = 0; i < kFilters; ++i) w.put((part * kFilters + i) * size + weight, sum.total[i]);
+    const auto [row, part] = parts_per_row.divide(static_cast<int>(sum.column));
+    const auto [slices_before, part_in_slice] = parts_per_slice.divide(part);
+    const auto [block, slice] = slices.divide(slices_before);
+    const auto [unit, in_unit] = unit_channels.divide(row % kSlotRows);
+    const Slot slot = slots.at[row / kSlotRows];
+    const auto [plane, tap] = taps_per_slice.divide(slot.first_unit + unit);
+    const int filter = (block * parts_per_slice + part_in_slice) * kFilters;
+    const int channel = plane * unit_channels + in_unit;
+    if (unit >= slot.units || channel >= in_channels || filter >= out_channels) return;
+    // The first slice of the gradient meets the last tap in depth.
+    const int weight = ((slices - 1 - slice) * taps_per_slice + tap) * in_channels + channel;
+    for (int i = 0; i < kFilters; ++i)
+      w.put((filter + i) * slices * taps_per_slice * in_channels + weight, sum.total[i]);
   }
 };
 
 inline Slots slots_for(const direct::Patch& x, const Extent& taps) {
-  const auto start = [&](Index unit) { return x.start(unit / taps.positions, taps.point(unit % taps.positions)); };
+  const auto start = [&](Index unit) {
+    return x.start(unit / taps.positions * x.width, taps.point(unit % taps.positions));
+  };
   const Index units = x.planes * taps.positions;
   Slots slots{};
   for (Index unit = 0, taken = 0; unit < units; unit += taken) {
@@ -5691,71 +6805,89 @@ inline Slots slots_for(const direct::Patch& x, const Extent& taps) {
     }
     // Rows beyond the units are computed too and thrown away. They must not stray far from the patch.
     if (taken * x.width < kSlotRows / kLanes && spacing > 2U * x.line()) taken = 1;
-    if (slots.count + 4 * kGroups >= Slots::kMost) fail("the filters do not fit in registers");
+    if (slots.count + Slots::kSpare >= Slots::kMost) fail("the filters do not fit in registers");
     slots.at[slots.count++] = {start(unit) | (taken > 1 ? spacing : 0) << 16, static_cast<short>(unit),
                                static_cast<short>(taken)};
   }
   return slots;
 }
 
-#endif
-
-// The recipe is the filters that a block takes, and the slots that a warpgroup does.
-inline Plan restore([[maybe_unused]] const Device& device, [[maybe_unused]] const Problem& problem,
-                    Constraints /*constraints*/, [[maybe_unused]] const std::string& recipe) {
-#ifdef __CUDACC__
-  const Index columns = recipe.starts_with("32") ? 32 : 64;
-  const Index per_group = recipe.ends_with("x1") ? 1 : columns == 32 ? 4 : 3;
-  const auto kernel = per_group == 4   ? correlate_tiles<32, 4>
-                      : per_group == 3 ? correlate_tiles<64, 3>
-                      : columns == 32  ? correlate_tiles<32, 1>
-                                       : correlate_tiles<64, 1>;
-  const Window& window = problem.window;
-  direct::Patch x(window.input, problem.in_channels, problem.in_channels, window.taps);
+// With stacked slices, the tiles run through the depth of x, and each meets three slices of y.
+inline Plan build(const Device& device, const Problem& p, Variant variant) {
+  const Window& window = p.window;
+  const bool stacked = variant.slices > 1;
+  const Extent taps(window.taps.shape().with(0, window.taps.size[0] / variant.slices));
+  direct::Patch x(window.input, p.in_channels, p.in_channels / kLanes,
+                  taps.shape().with(0, taps.size[0] + variant.depth - 1));
+  direct::Patch y(window.output, p.out_channels, variant.columns / kLanes, {variant.depth + variant.slices - 1, 1, 1});
   std::copy_n(window.padding, kAxes, x.lead);
-  const direct::Patch y(window.output, problem.out_channels, columns, Extent());
-  const Index spare = hopper::kAlignment + 2 * kLanes * x.line();
-  const Index stages = lesser<Index>(16, (hopper::prepare(device, kernel) - spare) / (x.size() + y.size()));
-  if (stages < 3) fail("the patches do not fit in shared memory");
-  const Index packs = spare + stages * (x.size() + y.size());
-  const Launch launch{x, y, {window.output, problem.items}, slots_for(x, window.taps), stages, nullptr};
-  const Index threads = lesser<Index>(kGroups, divide_up(launch.slots.count, per_group)) * hopper::kGroupThreads;
+  if (stacked) y.lead[0] = variant.slices - 1 - std::exchange(x.lead[0], 0);
+  const direct::Tiling tiling(window.output.shape().with(0, (stacked ? window.input : window.output).size[0]), p.items,
+                              variant.depth);
+  const Slots slots = slots_for(x, taps);
 
-  dim3 blocks(1, divide_up(launch.slots.count, kGroups * per_group), divide_up(problem.out_channels, columns));
-  blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / (blocks.y * blocks.z), 1, launch.tiling.count);
-  const Index parts_per_row = blocks.z * columns / AddBlocks::kFilters;
-  SumPlan sums({blocks.x, parts_per_row * launch.slots.count * kSlotRows}, device);
+  const Index all_groups = divide_up(slots.count, variant.slots_per_group);
+  dim3 blocks(1, divide_up(all_groups, variant.groups), divide_up(p.out_channels, variant.columns));
+  blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / (blocks.y * blocks.z), 1, tiling.count);
+  const Index threads = divide_up(all_groups, blocks.y) * hopper::kGroupThreads + 32;
+  const int spare = hopper::kAlignment + 2 * kLanes * x.line();
+  const int stage_size = x.size() + y.size();
+  const auto room = static_cast<int>((hopper::prepare(device, variant.kernel) - spare) / stage_size);
+  if (room < 3) fail("the patches do not fit in shared memory");
+  const int stages = std::min({16, room, static_cast<int>(divide_up(tiling.count, blocks.x))});
+  const Launch launch{x,      y,     x.size(), x.line(), x.slice(), stage_size, x.count() + y.count(),
+                      tiling, slots, stages,   nullptr};
+
+  const Index parts_per_slice = variant.columns / AddBlocks::kFilters;
+  const AddBlocks add{slots,
+                      blocks.z * variant.slices * parts_per_slice,
+                      parts_per_slice,
+                      variant.slices,
+                      Index{taps.positions},
+                      x.width * kLanes,
+                      static_cast<int>(p.in_channels),
+                      static_cast<int>(p.out_channels)};
+  SumPlan sums({blocks.x, Index{add.parts_per_row} * slots.count * kSlotRows}, device);
   sums.chunks = 1;  // So it needs no partial sums of its own.
   const auto run = [=](const Queue& queue, const Operands& operands, char* workspace) {
     Launch bound = launch;
-    bound.x.point_at(operands.x, problem.items);
-    bound.y.point_at(operands.y, problem.items);
+    bound.x.point_at(operands.x, p.items);
+    bound.y.point_at(operands.y, p.items);
     bound.partials = reinterpret_cast<float*>(workspace);
-    kernel<<<blocks, threads, packs * sizeof(uint4), queue.stream>>>(bound);
+    variant.kernel<<<blocks, threads, (spare + stages * stage_size) * sizeof(uint4), queue.stream>>>(bound);
     check_launch();
-    const AddBlocks add{problem,
-                        launch.slots,
-                        x.width * kLanes,
-                        parts_per_row,
-                        reinterpret_cast<const AddBlocks::Part*>(workspace),
-                        Out{operands.w, {}, false, problem.epilogue.accumulate}};
-    launch_sums<4>(queue, sums, static_cast<AddBlocks::Part*>(nullptr), nullptr, add, add);
+    AddBlocks last = add;
+    last.partials = reinterpret_cast<const AddBlocks::Part*>(workspace);
+    last.w = {operands.w, {}, false, p.epilogue.accumulate};
+    launch_sums<4>(queue, sums, static_cast<AddBlocks::Part*>(nullptr), nullptr, last, last);
   };
-  return {recipe, sums.grid.count() * Index{sizeof(AddBlocks::Part)}, run};
-#else
-  fail("this build has no GPU code");
+  return {.workspace = sums.grid.count() * Index{sizeof(AddBlocks::Part)}, .run = run, .awaits_inputs = true};
+}
+
+template <int kColumns, int kSlices, int kSlotsPerGroup>
+Variant variant(int depth, int groups = most_groups(kColumns * kSlices * kSlotsPerGroup)) {
+  return {kColumns, kSlices, kSlotsPerGroup, groups, depth, correlate_tiles<kColumns, kSlices, kSlotsPerGroup>};
+}
+
 #endif
+
+inline std::vector<Engine::Draft> drafts([[maybe_unused]] const Device& device, [[maybe_unused]] const Problem& given) {
+  std::vector<Engine::Draft> found;
+#ifdef __CUDACC__
+  const Problem p = direct::in_whole_tiles(given);
+  if (!direct::suits(device, p) || p.unknown != Unknown::Filter) return found;
+  const int depth = lesser<int>(2, p.window.output.size[0]);
+  std::vector variants{variant<32, 1, 4>(1), variant<32, 1, 1>(depth), variant<32, 1, 1>(depth, 2)};
+  if (p.out_channels > 32)
+    variants.insert(variants.end(), {variant<64, 1, 3>(1), variant<64, 1, 1>(1), variant<64, 1, 1>(1, 2)});
+  for (int deep = 1; p.window.taps.size[0] == direct::kStacked && deep <= 4; deep *= 2)
+    variants.push_back(variant<32, direct::kStacked, 1>(deep));
+  for (const Variant& chosen : variants) found.emplace_back([=, &device] { return build(device, p, chosen); });
+#endif
+  return found;
 }
 
-inline std::vector<Engine::Draft> propose(const Device& device, const Problem& problem, Constraints constraints) {
-  std::vector<Engine::Draft> drafts;
-  if (!direct::suits(device, problem) || problem.unknown != Unknown::Filter) return drafts;
-  for (const char* recipe : {"32x4", "64x3", "32x1", "64x1"})
-    drafts.emplace_back([=, &device] { return restore(device, problem, constraints, recipe); });
-  return drafts;
-}
-
-inline constexpr Engine kEngine{"direct_filter", propose, restore};
+inline constexpr Engine kEngine = Enumerated<drafts>::named("direct_filter");
 
 }  // namespace marvin::direct_filter
 
@@ -5763,11 +6895,6 @@ inline constexpr Engine kEngine{"direct_filter", propose, restore};
 // The plans that won, on disk, one small file each. It is only a cache: any trouble with it means timing again.
 
 namespace marvin {
-
-inline std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
 
 class PlanCache {
  public:
@@ -5819,6 +6946,215 @@ class PlanCache {
 
 }  // namespace marvin
 
+// ==== convolution/small.hpp ==========================================================================================
+// Products so small that their time is that of a few trips to memory, on Hopper. Warps share out the terms of a tile
+// and load them straight into the tensor cores' registers, all at once; then they add up their sums.
+
+namespace marvin::small {
+
+struct Launch {
+  Window window;
+  int rows;
+  int columns;
+  AxisDivisor packs_per_tap;
+  int terms;  // In packs.
+  const uint4* data;
+  const StorageT* filters;
+  Finish finish;
+  bool weights_are_settled;
+};
+
+#if MARVIN_HAS_WARPGROUPS
+
+// Of a 16 by 8 tile, over 32 terms. The order of the terms is free, so a thread's are one whole pack.
+__device__ inline void add_product(float (&sums)[4], const uint4& upper, const uint4& lower, const uint4& filter) {
+  const auto add = [&](unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32" MARVIN_FACTOR_TYPES
+        ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+  };
+  add(upper.x, lower.x, upper.y, lower.y, filter.x, filter.y);
+  add(upper.z, lower.z, upper.w, lower.w, filter.z, filter.w);
+}
+
+// For the gradient of the input, the terms run down the columns of the filters.
+template <bool kMirrored>
+__device__ uint4 load_filter(const Launch& launch, int column, int pack) {
+  if (column >= launch.columns || pack >= launch.terms) return {};
+  if (!kMirrored) return reinterpret_cast<const uint4*>(launch.filters)[column * launch.terms + pack];
+  const auto* first =
+      reinterpret_cast<const unsigned short*>(launch.filters) + (pack * kLanes * launch.columns + column);
+  const auto pair = [&](int lane) {
+    return __byte_perm(first[lane * launch.columns], first[(lane + 1) * launch.columns], 0x5410);
+  };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
+#endif
+
+#ifdef __CUDACC__
+
+MARVIN_HOST_DEVICE constexpr int most_warps(int side) { return 256 / side; }
+
+// A tile is kSide square. The blocks of a cluster, along z, share its terms too.
+template <int kSide, bool kMirrored>
+__global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? most_warps(kSide) * 32 : 32, 1)
+    multiply([[maybe_unused]] const __grid_constant__ Launch launch) {
+#if MARVIN_HAS_WARPGROUPS
+  constexpr int kEighths = kSide / 8;
+  constexpr int kInFlight = 64 / kSide;
+  __shared__ __align__(16) float of_warp[most_warps(kSide)][kSide][kSide + 8];
+  const Window& window = launch.window;
+  const int warp = threadIdx.x / 32;
+  const int warps = blockDim.x / 32;
+  const int line = threadIdx.x % 32 / 4;
+  const int step = 4 * warps * gridDim.z;
+
+  // The first cell of each row's window. A row beyond the last gets one from which no tap reaches the input.
+  int starts[kEighths][kAxes];
+  int offsets[kEighths];
+  MARVIN_UNROLL
+  for (int i = 0; i < kEighths; ++i) {
+    const int row = blockIdx.y * kSide + i * 8 + line;
+    const Point out = window.output.point(row);
+    MARVIN_UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) starts[i][axis] = window.start(out, axis);
+    offsets[i] = static_cast<int>(window.input.row({out.item, {starts[i][0], starts[i][1], starts[i][2]}})) *
+                 launch.packs_per_tap;
+    if (row >= launch.rows) starts[i][0] = window.input.size[0];
+  }
+
+  // The pack of the result that this thread adds up in the end, if any.
+  const int packs = launch.columns / kLanes;
+  Cell result{blockIdx.y * kSide + threadIdx.x / kEighths, blockIdx.x * kEighths + threadIdx.x % kEighths, 0};
+  result.index = result.row * packs + result.column;
+  const bool adds = threadIdx.x < kSide * kEighths && result.row < launch.rows && result.column < packs;
+
+  if (!launch.weights_are_settled) await_inputs();
+  float sums[kEighths / 2][kEighths][4] = {};
+  int first = (blockIdx.z * warps + warp) * 4;
+  do {
+    uint4 filters[kInFlight][kEighths];
+    const uint4* sources[kInFlight][kEighths];
+    MARVIN_UNROLL
+    for (int round = 0; round < kInFlight; ++round) {
+      const int term = first + round * step + threadIdx.x % 4;
+      const auto [tap, pack] = launch.packs_per_tap.divide(term);
+      const auto [tap_line, x] = window.taps.size[2].divide(tap);
+      const auto [z, y] = window.taps.size[1].divide(tap_line);
+      const int reach[] = {z * window.dilation[0], y * window.dilation[1], x * window.dilation[2]};
+      const int offset =
+          static_cast<int>(window.input.row({0, {reach[0], reach[1], reach[2]}})) * launch.packs_per_tap + pack;
+      MARVIN_UNROLL
+      for (int i = 0; i < kEighths; ++i) {
+        filters[round][i] = load_filter<kMirrored>(launch, blockIdx.x * kSide + i * 8 + line, term);
+        bool inside = term < launch.terms;
+        MARVIN_UNROLL
+        for (int axis = 0; axis < kAxes; ++axis) inside &= window.input.holds(axis, starts[i][axis] + reach[axis]);
+        sources[round][i] = inside ? launch.data + (offsets[i] + offset) : nullptr;
+      }
+    }
+    await_inputs();
+    uint4 data[kInFlight][kEighths];
+    MARVIN_UNROLL
+    for (int i = 0; i < kInFlight * kEighths; ++i) {
+      const uint4* source = sources[i / kEighths][i % kEighths];
+      data[i / kEighths][i % kEighths] = source ? *source : uint4{};
+    }
+    if (adds) launch.finish.prefetch(result);
+    __syncwarp();  // Keeps the compiler from putting off loads to save registers.
+    MARVIN_UNROLL
+    for (int round = 0; round < kInFlight; ++round) {
+      MARVIN_UNROLL
+      for (int i = 0; i < kEighths / 2 * kEighths; ++i) {
+        const int row = i / kEighths;
+        add_product(sums[row][i % kEighths], data[round][2 * row], data[round][2 * row + 1],
+                    filters[round][i % kEighths]);
+      }
+    }
+  } while ((first += kInFlight * step) < launch.terms);
+
+  MARVIN_UNROLL
+  for (int i = 0; i < kEighths * kEighths; ++i) {
+    const int row = i / kEighths;
+    const float* pair = &sums[row / 2][i % kEighths][row % 2 * 2];
+    *reinterpret_cast<float2*>(&of_warp[warp][row * 8 + line][i % kEighths * 8 + threadIdx.x % 4 * 2]) = {pair[0],
+                                                                                                          pair[1]};
+  }
+  __syncthreads();
+
+  const auto sum_of = [&](int of) {
+    return reinterpret_cast<Pack*>(of_warp[of][threadIdx.x / kEighths]) + threadIdx.x % kEighths;
+  };
+  Pack total{};
+#pragma unroll 4
+  for (int of = 0; adds && of < warps; ++of) total += *sum_of(of);
+  if (gridDim.z > 1) {
+    if (adds) *sum_of(0) = total;
+    __cluster_barrier_arrive(), __cluster_barrier_wait();
+#pragma unroll 7
+    for (unsigned block = 1; adds && blockIdx.z == 0 && block < gridDim.z; ++block)
+      total += *static_cast<Pack*>(__cluster_map_shared_rank(sum_of(0), block));
+    __syncthreads();
+    __cluster_barrier_arrive_relaxed();
+  }
+  if (adds && blockIdx.z == 0) launch.finish.store(result, total);
+  if (gridDim.z > 1) __cluster_barrier_wait();  // No block may leave while its sums are being read.
+#endif
+}
+
+inline Plan build(const Problem& p, Index side, Index warps, Index cluster) {
+  const bool mirrored = p.unknown == Unknown::Input;
+  const auto kernel = mirrored ? multiply<16, true> : side == 16 ? multiply<16, false> : multiply<32, false>;
+  hopper::require(kernel);
+  const auto run = [=](const Queue& queue, const Operands& operands, char* /*workspace*/) {
+    const Launch launch{p.window,
+                        static_cast<int>(p.result_rows()),
+                        static_cast<int>(p.result_columns()),
+                        (mirrored ? p.out_channels : p.in_channels) / kLanes,
+                        static_cast<int>(p.depth() / kLanes),
+                        reinterpret_cast<const uint4*>(mirrored ? operands.y : operands.x),
+                        operands.w,
+                        Finish::of(p, operands),
+                        queue.weights_are_settled};
+    cudaLaunchAttribute clustered{.id = cudaLaunchAttributeClusterDimension};
+    clustered.val.clusterDim = {1, 1, static_cast<unsigned>(cluster)};
+    const dim3 blocks(divide_up(launch.columns, side), divide_up(launch.rows, side), cluster);
+    const cudaLaunchConfig_t configuration{blocks, dim3(warps * 32), 0, queue.stream, &clustered, cluster > 1};
+    check(cudaLaunchKernelEx(&configuration, kernel, launch), "launching a kernel");
+  };
+  return {.run = run, .awaits_inputs = true};
+}
+
+#endif
+
+inline std::vector<Engine::Draft> drafts([[maybe_unused]] const Device& device, [[maybe_unused]] const Problem& p) {
+  std::vector<Engine::Draft> found;
+#ifdef __CUDACC__
+  const bool mirrored = p.unknown == Unknown::Input && p.window.is_pointwise();
+  if (!hopper::is_available(device) || p.groups > 1 || (p.unknown != Unknown::Output && !mirrored) || p.flops() > 1e9 ||
+      p.in_rows() * p.in_channels > INT32_MAX)
+    return found;
+  const Index multiprocessors = device.properties().multiProcessorCount;
+  for (int side = 16; side <= (mirrored ? 16 : 32); side *= 2) {
+    const Index tiles = divide_up(p.result_rows(), side) * divide_up(p.result_columns(), side);
+    for (Index warps = 4; warps <= most_warps(side) && tiles <= 16 * multiprocessors; warps *= 2) {
+      for (Index cluster = 1; cluster <= 8; cluster *= 2) {
+        const bool idles = warps * cluster > 4 && warps * cluster * 4 * kLanes > 2 * p.depth();
+        if (idles || (cluster > 1 && tiles * cluster > 3 * multiprocessors)) continue;
+        found.emplace_back([=] { return build(p, side, warps, cluster); });
+      }
+    }
+  }
+#endif
+  return found;
+}
+
+inline constexpr Engine kEngine = Enumerated<drafts>::named("small");
+
+}  // namespace marvin::small
+
 // ==== device/cuda_graph.hpp ==========================================================================================
 // Recording GPU work once, with exactly the dependencies that it has, to replay it with one call.
 
@@ -5828,8 +7164,9 @@ class CudaGraph {
  public:
   struct Task {
     std::function<void(const Queue&)> launch;
-    std::vector<int> after;      // Earlier tasks that must end first.
-    bool awaits_inputs = false;  // It is one kernel that calls await_inputs(), so it may start early.
+    std::vector<int> after;            // Earlier tasks that must end first.
+    bool awaits_inputs = false;        // It is a chain of kernels that call await_inputs(), so each may start early.
+    bool weights_are_settled = false;  // The last of the earlier tasks does not write them.
   };
 
   CudaGraph(const Device& device, const std::vector<Task>& tasks) {
@@ -5856,7 +7193,7 @@ class CudaGraph {
   // One task over and over, each after the last.
   static std::vector<Task> chain(const Task& task, int repeats) {
     std::vector<Task> tasks(repeats, task);
-    for (int i = 1; i < repeats; ++i) tasks[i].after = {i - 1};
+    for (int i = 1; i < repeats; ++i) tasks[i].after.assign(1, i - 1);
     return tasks;
   }
 
@@ -5874,7 +7211,7 @@ class CudaGraph {
       Nodes before;
       for (const int earlier : task.after) before.insert(before.end(), ends[earlier].begin(), ends[earlier].end());
       continue_after(queue.stream, before);
-      task.launch(queue);
+      task.launch({queue.device, queue.stream, task.weights_are_settled});
       ends.push_back(latest_nodes(queue.stream));
     }
     Nodes all;
@@ -5906,22 +7243,40 @@ class CudaGraph {
     return Graph(graph);
   }
 
-  // Turns the edge from the task's latest predecessor into a programmatic one, which hides the launch latency.
+  // Loosens the edges between the task's kernels, and the one from its latest predecessor.
   static void let_start_early(cudaGraph_t graph, const std::vector<Task>& tasks, const std::vector<Nodes>& ends,
                               std::size_t task) {
     const std::vector<int>& after = tasks[task].after;
-    if (after.empty() || ends[task].size() != 1) return;
-    const Nodes& from = ends[*std::max_element(after.begin(), after.end())];
+    if (ends[task].size() != 1) return;
+    const Nodes latest = after.empty() ? Nodes() : ends[*std::max_element(after.begin(), after.end())];
+    cudaGraphNode_t node = ends[task].front();
+    for (Nodes before = dependencies(node); before.size() == 1 && before != latest; before = dependencies(node)) {
+      loosen(graph, before.front(), node);
+      node = before.front();
+    }
+    if (latest.size() == 1) loosen(graph, latest.front(), node);
+  }
+
+  // At most two.
+  static Nodes dependencies(cudaGraphNode_t node) {
+    std::size_t count = 2;
+    Nodes nodes(count);
+    std::array<cudaGraphEdgeData, 2> edges{};
+    check(MARVIN_WITH_EDGES(cudaGraphNodeGetDependencies, v2)(node, nodes.data(), edges.data(), &count),
+          "reading a graph");
+    nodes.resize(lesser(count, nodes.size()));
+    return nodes;
+  }
+
+  // A programmatic edge hides the launch latency.
+  static void loosen(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to) {
     cudaGraphNodeType type{};
-    if (from.size() != 1 || cudaGraphNodeGetType(from[0], &type) != cudaSuccess || type != cudaGraphNodeTypeKernel)
-      return;
+    if (cudaGraphNodeGetType(from, &type) != cudaSuccess || type != cudaGraphNodeTypeKernel) return;
     cudaGraphEdgeData edge{};
     edge.from_port = cudaGraphKernelNodePortProgrammatic;
     edge.type = cudaGraphDependencyTypeProgrammatic;
-    check(MARVIN_WITH_EDGES(cudaGraphRemoveDependencies, v2)(graph, from.data(), ends[task].data(), nullptr, 1),
-          "removing a graph's edge");
-    check(MARVIN_WITH_EDGES(cudaGraphAddDependencies, v2)(graph, from.data(), ends[task].data(), &edge, 1),
-          "adding a graph's edge");
+    check(MARVIN_WITH_EDGES(cudaGraphRemoveDependencies, v2)(graph, &from, &to, nullptr, 1), "removing a graph's edge");
+    check(MARVIN_WITH_EDGES(cudaGraphAddDependencies, v2)(graph, &from, &to, &edge, 1), "adding a graph's edge");
   }
 
   Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;
@@ -5946,21 +7301,29 @@ struct NoiseKernel {
   }
 };
 
-// Packs spread over the result, the first and last among them.
+// Packs spread over the result, the first and last among them. If it is pooled, they make up whole windows.
 struct Samples {
   static constexpr int kCount = 64;
   using Packs = std::array<Pack, kCount>;
 
   Problem problem;
   Operands operands;
-  Grid packs;
+  Finish finish;
+  Window pooling;
+  Grid packs;    // After pooling.
   Index spread;  // The threads that share the products of one sample.
   Pack* found;
 
-  MARVIN_HOST_DEVICE Cell cell(Index sample) const {
+  MARVIN_HOST_DEVICE Index pooled_pack(Index sample) const {
     const Index count = packs.rows * packs.columns;
-    const Index index = sample == 0 ? 0 : sample == 1 ? count - 1 : Random{}.below(count, sample);
-    return {index / packs.columns, index % packs.columns, index};
+    const Index window = sample / pooling.taps.positions;
+    return window == 0 ? 0 : window == 1 ? count - 1 : Random{}.below(count, window);
+  }
+
+  MARVIN_HOST_DEVICE Cell cell(Index sample) const {
+    const Index pack = pooled_pack(sample);
+    const Index row = pooling.input_row(pooling.output.point(pack / packs.columns), pooling.taps.point(sample));
+    return {row, pack % packs.columns, row * packs.columns + pack % packs.columns};
   }
 
   MARVIN_HOST_DEVICE Pack operator()(Cell share) const {
@@ -5968,15 +7331,17 @@ struct Samples {
   }
 
   MARVIN_HOST_DEVICE void operator()(const Summed<Pack>& sum) const {
-    found[sum.column] = completed(problem, operands, cell(sum.column), sum.total);
+    found[sum.column] = finish.applied(cell(sum.column), sum.total);
   }
 };
 
 struct ReadSamplesKernel {
   Samples samples;
+  bool pooled;
 
   MARVIN_HOST_DEVICE void operator()(Index sample) const {
-    samples.found[sample] = load_pack(samples.operands.result(samples.problem.unknown), samples.cell(sample));
+    samples.found[sample] = pooled ? load_pack(samples.operands.pooled, samples.pooled_pack(sample))
+                                   : load_pack(samples.finish.result, samples.cell(sample));
   }
 };
 
@@ -5993,11 +7358,12 @@ class Trial {
                  .y = noise(problem.out_rows() * problem.out_channels),
                  .bias = epilogue.bias ? noise(problem.result_columns()) : nullptr,
                  .addend = epilogue.addend ? noise(problem.result_count()) : nullptr,
-                 .gate = epilogue.gate ? noise(problem.result_count()) : nullptr};
+                 .gate = epilogue.gate ? noise(problem.result_count()) : nullptr,
+                 .pooled = epilogue.pool_depth > 0 ? noise(problem.result_count() / 4 + kLanes) : nullptr};
     reset_result();
     const SumPlan plan({samples().spread, Samples::kCount}, device);
     const Memory partials = device.allocate(plan.chunks * Index{sizeof expected_});
-    const Memory arrivals = device.allocate(plan.tiles * Index{sizeof(unsigned)});
+    const Memory arrivals = device.allocate(plan.blocks() * Index{sizeof(unsigned)});
     launch_sums({&device}, plan, reinterpret_cast<Pack*>(partials.get()), reinterpret_cast<unsigned*>(arrivals.get()),
                 samples(), samples());
     device.copy(expected_.data(), found_.get(), sizeof expected_);
@@ -6006,20 +7372,24 @@ class Trial {
   // Replayed as a graph, so that the host's launch time does not count. One far behind `best` is not timed closely.
   double milliseconds(const Plan& plan, double best) {
     run(plan, {&device_});  // Loads the kernels, which must not happen during capture.
+    const double later = plan.pools ? 0 : pooling_milliseconds();
     const double rough = timed(CudaGraph(device_, chain(plan, 1)));
-    if (rough > 1.5 * best + 0.02) return rough;
+    if (rough > 1.5 * best + 0.02) return rough + later;
     const int repeats = static_cast<int>(std::clamp(0.5 / rough, 1.0, 10.0));
     const CudaGraph graph(device_, chain(plan, repeats));
-    return std::min({timed(graph), timed(graph), timed(graph)}) / repeats;
+    return std::min({timed(graph), timed(graph), timed(graph)}) / repeats + later;
   }
 
   bool is_right(const Plan& plan, Constraints constraints) {
-    if (problem_.epilogue.rectify && !passes_nan_on(plan)) return false;
+    if (problem_.epilogue.rectifies() && !passes_nan_on(plan)) return false;
     const Samples::Packs actual = sampled_result(plan, operands_);
     double error = 0;
     double size = 0;
+    const int window = plan.pools ? 4 * problem_.epilogue.pool_depth : 1;
     for (int i = 0; i < Samples::kCount * kLanes; ++i) {
-      const double wanted = expected_[i / kLanes][i % kLanes];
+      double wanted = expected_[i / kLanes][i % kLanes];
+      for (int tap = 0; tap < window; ++tap)
+        wanted = greater<double>(wanted, expected_[i / kLanes / window * window + tap][i % kLanes]);
       error += std::pow(actual[i / kLanes][i % kLanes] - wanted, 2);
       size += wanted * wanted;
     }
@@ -6032,10 +7402,17 @@ class Trial {
   }
 
  private:
+  // What a plan that does not pool leaves to the next step: a launch, and a pass over the result.
+  double pooling_milliseconds() const {
+    if (problem_.epilogue.pool_depth == 0) return 0;
+    return 0.002 +
+           1.25 * static_cast<double>(problem_.result_count() * sizeof(StorageT)) / device_.bytes_per_millisecond();
+  }
+
   Samples::Packs sampled_result(const Plan& plan, const Operands& operands) {
     reset_result();
     plan.run({&device_}, operands, workspace_.get());
-    launch_each({&device_}, {Samples::kCount}, ReadSamplesKernel{samples()});
+    launch_each({&device_}, {Samples::kCount}, ReadSamplesKernel{samples(), plan.pools});
     Samples::Packs actual;
     device_.copy(actual.data(), found_.get(), sizeof actual);
     return actual;
@@ -6067,14 +7444,22 @@ class Trial {
   }
 
   Samples samples() const {
-    return {problem_, operands_, reference::packs_of(problem_), lesser<Index>(problem_.depth(), 4096),
+    const Window pooling = problem_.epilogue.pool_depth > 0 ? problem_.pooling() : Window{};
+    Grid packs = reference::packs_of(problem_);
+    packs.rows = packs.rows / pooling.input.positions * pooling.output.positions;
+    return {problem_,
+            operands_,
+            Finish::of(problem_, operands_),
+            pooling,
+            packs,
+            lesser<Index>(problem_.depth(), 4096),
             reinterpret_cast<Pack*>(found_.get())};
   }
 
   void run(const Plan& plan, const Queue& queue) const { plan.run(queue, operands_, workspace_.get()); }
 
   std::vector<CudaGraph::Task> chain(const Plan& plan, int repeats) const {
-    return CudaGraph::chain({[&](const Queue& queue) { run(plan, queue); }, {}, plan.awaits_inputs}, repeats);
+    return CudaGraph::chain({[&](const Queue& queue) { run(plan, queue); }, {}, plan.awaits_inputs, true}, repeats);
   }
 
   double timed(const CudaGraph& graph) {
@@ -6100,13 +7485,9 @@ class Trial {
 namespace marvin {
 
 struct EpilogueKernel {
-  Epilogue epilogue;
-  Operands operands;
-  StorageT* result;
+  Finish finish;
 
-  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
-    store_pack(result, cell, finished(load_pack(result, cell), cell, epilogue, operands));
-  }
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const { finish.store(cell, load_pack(finish.result, cell)); }
 };
 
 class Tuner {
@@ -6123,7 +7504,9 @@ class Tuner {
       : device_(device),
         console_(*options.console),
         constraints_{options.deterministic, options.tf32},
-        cache_(context()) {}
+        cache_(context()) {
+    cudnn::check_library();
+  }
 
   // The answers are keyed by Problem::key().
   std::map<std::string, Choice> choose(const std::vector<Problem>& problems) {
@@ -6154,8 +7537,9 @@ class Tuner {
   }
 
  private:
-  static constexpr std::array<const Engine*, 5> kEngines{&cublas::kEngine, &cudnn::kEngine, &direct::kEngine,
-                                                         &direct_filter::kEngine, &reference::kEngine};
+  static constexpr std::array kEngines{&cublas::kEngine,        &cudnn::kEngine, &direct::kEngine,
+                                       &direct_filter::kEngine, &small::kEngine, &depthwise::kEngine,
+                                       &reference::kEngine};
 
   struct Candidate : Choice {
     Engine::Draft draft;
@@ -6205,11 +7589,11 @@ class Tuner {
 
   static Choice with_epilogue(const Problem& problem, Choice choice) {
     if (choice.fused) return choice;
-    choice.plan.awaits_inputs = false;
     choice.plan.run = [problem, bare = choice.plan.run](const Queue& queue, const Operands& operands, char* workspace) {
       bare(queue, operands, workspace);
-      launch_each(queue, reference::packs_of(problem),
-                  EpilogueKernel{problem.epilogue, operands, operands.result(problem.unknown)});
+      Finish rest = Finish::of(problem, operands);
+      rest.earlier = nullptr;
+      launch_each(queue, reference::packs_of(problem), EpilogueKernel{rest});
     };
     return choice;
   }
@@ -6232,7 +7616,9 @@ class Tuner {
   void propose(Contest& contest) const {
     for (const bool fused : {true, false}) {
       for (const Engine* engine : kEngines) {
-        if (engine == &reference::kEngine) continue;
+        // Our own engines always gain by fusing.
+        if (engine == &reference::kEngine || (!fused && engine != &cublas::kEngine && engine != &cudnn::kEngine))
+          continue;
         attempt([&] {
           for (Engine::Draft& draft : engine->propose(device_, part_for_engine(contest.problem, fused), constraints_)) {
             contest.candidates.push_back({{engine, fused}, std::move(draft)});
@@ -6318,10 +7704,15 @@ struct PendingConvolution {
   Value* workspace = nullptr;
   Tuner::Choice choice{};
 
+  bool weights_come_from(const Accesses& step) const {
+    return std::any_of(step.writes.begin(), step.writes.end(),
+                       [&](Value* value) { return &value->root() == &values.w->root(); });
+  }
+
   void run(const Queue& queue) const {
     const auto data = [](const Value* value) { return value ? value->data<StorageT>() : nullptr; };
-    const Operands operands{data(values.x),    data(values.w),      data(values.y),
-                            data(values.bias), data(values.addend), data(values.gate)};
+    const Operands operands{data(values.x),      data(values.w),    data(values.y),      data(values.bias),
+                            data(values.addend), data(values.gate), data(values.pooled), data(values.winners)};
     if (!queue.device->is_gpu()) return cpu::Convolver(problem, operands).run();
     choice.plan.run(queue, operands, workspace ? workspace->address() : nullptr);
   }
@@ -6341,11 +7732,11 @@ inline void add_convolution_step(Steps& steps, const Problem& problem, const Ope
 
 // Computes the `unknown` one of x, w and y. The epilogue follows from the operands that are given.
 inline void convolve(Steps& steps, Unknown unknown, const Geometry& geometry, const OperandValues& values,
-                     bool rectify = false) {
+                     Rectifier rectifier = Rectifier::None) {
   Value* result = values.result(unknown);
   Problem problem{geometry,
                   unknown,
-                  {result->begun, values.addend != nullptr, values.bias != nullptr, rectify, values.gate != nullptr}};
+                  {result->begun, values.addend != nullptr, values.bias != nullptr, rectifier, values.gate != nullptr}};
   result->begun = result->is_gradient;
   result->gated = values.gate != nullptr;
 
@@ -6368,6 +7759,24 @@ inline void convolve(Steps& steps, Unknown unknown, const Geometry& geometry, co
   }
 }
 
+// Lets the plan of the last step, if that is the convolution that makes `x`, stand in for the max pooling that is next.
+inline void offer_pooling(Steps& steps, const Window& pooling, const Value* x, Value* y, Value* winners) {
+  if (!steps.fuses() || steps.list.empty() || !steps.list.back().convolution || x->consumers.size() > 1) return;
+  PendingConvolution& pending = *steps.list.back().convolution;
+  Problem problem = pending.problem;
+  problem.epilogue.pool_depth = pooling.taps.size[0];
+  if (problem.unknown != Unknown::Output || pending.values.y != x || problem.epilogue.addend ||
+      pooling.taps.size[0] > 2)
+    return;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    if (pooling.input.size[axis] < (axis == 0 ? problem.epilogue.pool_depth : 2)) return;
+  }
+  if (text(problem.pooling()) != text(pooling)) return;
+  pending.problem = problem;
+  pending.values.pooled = y;
+  pending.values.winners = winners;
+}
+
 // Gives each convolution its plan, and the workspace that the plan needs.
 inline void choose_plans(Graph& graph, std::vector<Step>& steps) {
   std::vector<Problem> problems;
@@ -6376,14 +7785,16 @@ inline void choose_plans(Graph& graph, std::vector<Step>& steps) {
   }
   if (!graph.model.device.is_gpu() || problems.empty()) return;
   const auto choices = Tuner(graph.model.device, graph.model.options).choose(problems);
-  for (Step& step : steps) {
-    if (!step.convolution) continue;
-    const Plan& plan = (step.convolution->choice = choices.at(step.convolution->problem.key())).plan;
-    step.awaits_inputs = plan.awaits_inputs;
+  for (auto step = steps.begin(); step != steps.end(); ++step) {
+    if (!step->convolution) continue;
+    const Plan& plan = (step->convolution->choice = choices.at(step->convolution->problem.key())).plan;
+    step->awaits_inputs = plan.awaits_inputs;
+    if (plan.pools) step->writes = std::exchange(step[1], {}).writes;
     if (plan.workspace == 0) continue;
-    step.writes.push_back(step.convolution->workspace =
-                              graph.add_value(Format::array<char>(plan.workspace), "workspace"));
+    step->writes.push_back(step->convolution->workspace =
+                               graph.add_value(Format::array<char>(plan.workspace), "workspace"));
   }
+  std::erase_if(steps, [](const Step& step) { return !step.launch; });
 }
 
 }  // namespace marvin
@@ -6435,7 +7846,7 @@ struct Linear : LayerWithEpilogue {
     OperandValues values = operands(in[kData], in[kWeight], out[0]);
     values.bias = out[0]->bias = in[kBias];
     values.addend = in[kAddend];
-    convolve(steps, transposed ? Unknown::Input : Unknown::Output, geometry, values, rectifies);
+    convolve(steps, transposed ? Unknown::Input : Unknown::Output, geometry, values, rectifier);
   }
 
   // Applies the ReLU's gradient in place, where `gate` is given, and passes the result on to an addend and a bias.
@@ -6450,9 +7861,9 @@ struct Linear : LayerWithEpilogue {
 
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
-    Value* gate = rectifies && !dy->gated ? out[0] : nullptr;
+    Value* gate = rectifier != Rectifier::None && !dy->gated ? out[0] : nullptr;
     Value* gated = gate ? dy : nullptr;
-    Value* addend = steps.gradient(in[kAddend]);
+    Value* addend = steps.hand_gradient_on(dy, in[kAddend]) ? nullptr : steps.gradient(in[kAddend]);
     Value* bias = steps.gradient(in[kBias]);
     const bool sums_bias = bias && !bias->begun;
     if (gate && sums_bias) {
@@ -6806,9 +8217,10 @@ struct Dropout : Layer {
     Random random;
     unsigned threshold;
     ComputeT scale;
+    Shard shard;
 
     MARVIN_HOST_DEVICE Pack apply(Pack values, Index batch, Index pack) const {
-      const Random stream = random.fork(batch);
+      const Random stream = random.fork(shard.number(batch));
       const std::uint64_t bits[] = {stream.bits(2 * pack), stream.bits(2 * pack + 1)};
       MARVIN_EACH_LANE(lane) {
         const auto draw = static_cast<std::uint16_t>(bits[lane / 4] >> kBits * (lane % 4));
@@ -6821,7 +8233,7 @@ struct Dropout : Layer {
   Mask mask(Graph& graph) const {
     const double used = graph.trains() ? rate : 0;
     return {graph.model.random(*entry, text(share)), static_cast<unsigned>(std::lround(used * (1 << Mask::kBits))),
-            static_cast<ComputeT>(1 / (1 - used))};
+            static_cast<ComputeT>(1 / (1 - used)), graph.model.shard};
   }
 
   static MARVIN_HOST_DEVICE void drop(Cell cell, Mask mask, const Index* batch, PackIn from, PackOut to) {
@@ -7247,28 +8659,37 @@ struct DataOrder {
   bool mirrors = false;
   int slack[kAxes] = {};   // By how much an item is larger than its crop.
   int border[kAxes] = {};  // Zeros around it, which a random crop may reach into.
+  Shard shard{};
+  Divisor batches = divide_up(items, batch_size);  // Of one pass in testing.
 
-  MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const {
-    return batch % divide_up(items, batch_size) * batch_size;
-  }
+  MARVIN_HOST_DEVICE Index first_in_testing(Index batch) const { return batches.divide(batch).remainder * batch_size; }
   MARVIN_HOST_DEVICE Index real_items(Index batch) const { return lesser(batch_size, items - first_in_testing(batch)); }
 
+  MARVIN_HOST_DEVICE Pick pick_in_testing(Index batch, Index slot) const {
+    const Index position = first_in_testing(batch) + slot;
+    const Index item = position < items ? position : wraps ? position % items : Pick::kZeros;
+    return {item, {slack[0] / 2, slack[1] / 2, slack[2] / 2}, false};
+  }
+
+  // In training, the items that all ranks have been served before this one.
+  MARVIN_HOST_DEVICE Index served(Index batch, Index slot) const {
+    return shard.place_in_data(batch) * batch_size + slot;
+  }
+
   MARVIN_HOST_DEVICE Index item(Index batch, Index slot) const {
-    if (!trains) {
-      const Index position = first_in_testing(batch) + slot;
-      return position < items || wraps ? position % items : Pick::kZeros;
-    }
+    if (!trains) return pick_in_testing(batch, slot).item;
     const Index per_pass = wraps || items < batch_size ? items : items / batch_size * batch_size;
-    const Index served = batch * batch_size + slot;
-    return shuffles ? random.fork(served / per_pass).shuffled(served % per_pass, items) : served % per_pass;
+    const Index place = served(batch, slot);
+    return shuffles ? random.fork(place / per_pass).shuffled(place % per_pass, items) : place % per_pass;
   }
 
   MARVIN_HOST_DEVICE Pick pick(Index batch, Index slot) const {
-    const Random draws = random.fork(-1 - batch).fork(slot);
-    Pick pick{item(batch, slot), {}, trains && mirrors && draws.below(2, kAxes) == 1};
+    if (!trains) return pick_in_testing(batch, slot);
+    const Random draws = random.fork(-1 - shard.number(batch)).fork(slot);
+    Pick pick{item(batch, slot), {}, mirrors && draws.below(2, kAxes) == 1};
     for (int axis = 0; axis < kAxes; ++axis) {
       const int choices = slack[axis] + 2 * border[axis] + 1;
-      pick.start[axis] = trains ? static_cast<int>(draws.below(choices, axis)) - border[axis] : slack[axis] / 2;
+      pick.start[axis] = static_cast<int>(draws.below(choices, axis)) - border[axis];
     }
     return pick;
   }
@@ -7292,6 +8713,7 @@ struct Gather {
   bool mean_is_cropped = true;
   ComputeT scale = 1;
   ComputeT mean = 0;
+  bool is_checked = true;
   bool will_narrow = false;  // Some layer takes the batch as StorageT.
 
   // A batch is copied by lines: rows of the crop, or else whole items. A thread takes kLanes numbers of one, `spacing`
@@ -7353,10 +8775,25 @@ struct Gather {
     return values;
   }
 
+  // The lanes that it does not have become zeros.
+  template <class Has>
+  MARVIN_HOST_DEVICE Pack scaled(Pack values, const Has& has, Fault bad_value) const {
+    constexpr ComputeT kHalfOverflows = 65520;
+    const ComputeT limit = kStorage == Element::Half && will_narrow ? kHalfOverflows : static_cast<ComputeT>(INFINITY);
+    bool fits = true;
+    MARVIN_EACH_LANE(lane) {
+      values[lane] = has(lane) ? values[lane] * scale - mean : 0;
+      fits &= std::abs(values[lane]) < limit;
+    }
+    if (fits || !is_checked) return values;
+    ComputeT bad = 0;
+    MARVIN_EACH_LANE(lane) bad = std::abs(values[lane]) < limit ? bad : values[lane];
+    bad_value.report(bad);
+    return values;
+  }
+
   static MARVIN_HOST_DEVICE void run(Cell cell, const Gather& self, const Pick* picks, const char* items,
                                      const char* mapped, In mean_file, Out batch, Fault bad_value) {
-    constexpr ComputeT kHalfOverflows = 65520;
-    constexpr auto kOverflows = static_cast<ComputeT>(INFINITY);
     const Pick pick = picks[cell.row];
     const auto [line, thread] = self.threads_per_line.divide(cell.column);
     const auto [piece, member] = self.spacing.divide(static_cast<int>(thread));
@@ -7371,13 +8808,7 @@ struct Gather {
           values[lane] -= mean_file[self.mean_is_cropped ? offset + lane * self.spacing : run.start + lane * run.step];
       }
     }
-    const ComputeT limit = kStorage == Element::Half && self.will_narrow ? kHalfOverflows : kOverflows;
-    ComputeT bad = 0;
-    MARVIN_EACH_LANE(lane) {
-      values[lane] = run.has(lane) ? values[lane] * self.scale - self.mean : 0;
-      if (!(std::abs(values[lane]) < limit)) bad = values[lane];
-    }
-    if (bad != 0) bad_value.report(bad);
+    values = self.scaled(values, [&](int lane) { return run.has(lane); }, bad_value);
     batch.put_spaced(cell.row * self.size + offset, self.spacing, values, lanes);
   }
 };
@@ -7464,6 +8895,167 @@ struct DataSettings {
 
 }  // namespace marvin
 
+// ==== layers/data_unfold.hpp =========================================================================================
+// From channel-first items to a packed batch in which the cells of a whole window are the channels of each position.
+// It can crop, flip and scale on the way, as Gather does, which saves a batch a trip through memory.
+
+namespace marvin {
+
+class Unfolding {
+ public:
+  static constexpr int kMostTaps = 31;  // Of all axes together: each has a bit.
+
+  // Where the lanes of one pack come from, relative to the window's start.
+  struct Sources {
+    Lanes<int, kLanes> taps;       // A bit for each axis. A padding lane has one that is never inside.
+    Lanes<int, kLanes> stored[2];  // Plain and flipped.
+    Lanes<int, kLanes> cropped;
+    uint4 spacer;  // Neighbouring threads read neighbouring sources, which must not share cache banks.
+  };
+
+  Unfolding() = default;
+  Unfolding(const Window& window, const Gather& gather, const DataOrder& order)
+      : window_(window), gather_(gather), order_(order) {
+    if (!gather.reshapes) gather_.stored = gather_.cropped = window.input;
+  }
+
+  static bool can_read(const Gather& gather) {
+    return gather.stored_size <= INT32_MAX / 2 &&
+           (gather.element == Element::UInt8 || gather.element == kCompute || gather.element == kStorage);
+  }
+
+  // The items are `picks`, or else those that `clock` gives in testing, or else all in order.
+  void add_step(Steps& steps, Value* picks, Value* clock, Value* items, const char* mapped, Value* mean, Value* batch,
+                const std::string& complaint) {
+    const Shape size = window_.output.shape();
+    const Index wanted = std::clamp<Index>(batch->packs().count() >> 17, 1, kMostLines);
+    lines_ = static_cast<int>(round_up(divide_up(size[1], divide_up(size[1], wanted)), kAtOnce));
+    strips_ = Extent(size.with(1, divide_up(size[1], lines_)));
+    packs_ = static_cast<int>(batch->packs().columns);
+    const Grid grid{batch->shape.items() * strips_.positions, packs_};
+    Value* table = steps.graph.table(sources());
+    const auto add = [&]<Element kType>() {
+      steps.each<run<kType>>(grid, *this, table, picks, clock, items, mapped, mean, batch, complaint);
+    };
+    gather_.element == Element::UInt8 ? add.operator()<Element::UInt8>()
+    : gather_.element == kCompute     ? add.operator()<kCompute>()
+                                      : add.operator()<kStorage>();
+  }
+
+  // A thread takes one pack of several lines.
+  template <Element kType>
+  static MARVIN_HOST_DEVICE void run(Cell cell, const Unfolding& self, const Sources* table, const Pick* picks,
+                                     const Index* clock, const char* items, const char* mapped, const ComputeT* mean,
+                                     PackOut batch, Fault bad_value) {
+    const Gather& gather = self.gather_;
+    Point out = self.strips_.point(cell.row);
+    out.at[1] *= self.lines_;
+    Pick pick = picks   ? picks[out.item]
+                : clock ? self.order_.pick_in_testing(*clock, out.item)
+                        : Pick{out.item, {}, false};
+    if (!gather.reshapes) pick = {pick.item, {}, false};
+    const Sources& sources = table[cell.column];
+    const Lanes<int, kLanes> taps = sources.taps;
+    const Lanes<int, kLanes> offsets = sources.stored[pick.flip];
+    items = (items ? items : mapped) + greater<Index>(pick.item, 0) * gather.stored_size * kSize<kType>;
+
+    const Reach deep = self.reach(pick, out, 0, 0);
+    const Reach across = self.reach(pick, out, 2, self.window_.taps.size[0] + self.window_.taps.size[1]);
+    const int end = lesser<int>(out.at[1] + self.lines_, self.window_.output.size[1]);
+    for (Index pack = self.window_.output.row(out) * self.packs_ + cell.column; out.at[1] < end; out.at[1] += kAtOnce) {
+      Pack values[kAtOnce];
+      Reach down[kAtOnce]{};
+      const auto has = [&](int line, int lane) { return (taps[lane] & ~down[line].taps) == 0; };
+      const auto start = [&](int line) {
+        return static_cast<int>(gather.stored.row({0, {deep.stored, down[line].stored, across.stored}}));
+      };
+      MARVIN_UNROLL
+      for (int line = 0; line < kAtOnce; ++line) {
+        down[line] = self.reach(pick, {0, {0, out.at[1] + line, 0}}, 1, self.window_.taps.size[0]);
+        down[line].taps = pick.item == Pick::kZeros ? 0 : deep.taps | down[line].taps | across.taps;
+        MARVIN_EACH_LANE(lane)
+        values[line][lane] =
+            load_as<ComputeT>(kType, items, has(line, lane) ? static_cast<unsigned>(start(line) + offsets[lane]) : 0U);
+      }
+      if (mean) {
+        const Lanes<int, kLanes> mean_offsets = gather.mean_is_cropped ? sources.cropped : offsets;
+        MARVIN_UNROLL
+        for (int line = 0; line < kAtOnce; ++line) {
+          const auto cropped =
+              static_cast<int>(gather.cropped.row({0, {deep.cropped, down[line].cropped, across.cropped}}));
+          const int first = gather.mean_is_cropped ? cropped : start(line);
+          MARVIN_EACH_LANE(lane)
+          values[line][lane] -= mean[has(line, lane) ? static_cast<unsigned>(first + mean_offsets[lane]) : 0U];
+        }
+      }
+      MARVIN_UNROLL
+      for (int line = 0; line < kAtOnce; ++line) {
+        if (out.at[1] + line >= end) break;
+        const Pack result = gather.scaled(values[line], [&](int lane) { return has(line, lane); }, bad_value);
+        store_pack(batch.data, pack, result);
+        pack += self.window_.output.size[2] * self.packs_;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kMostLines = 16;
+  static constexpr int kAtOnce = 2;  // Lines whose loads overlap.
+
+  template <Element kType>
+  static constexpr Index kSize = about(kType).size;
+
+  // Along one axis: where a window starts, and the bits of its taps that are inside both the crop and the item.
+  struct Reach {
+    int cropped;
+    int stored;
+    unsigned taps;
+  };
+
+  MARVIN_HOST_DEVICE Reach reach(const Pick& pick, const Point& out, int axis, int first_bit) const {
+    const int start = window_.start(out, axis);
+    const int size = gather_.cropped.size[axis];
+    const bool flips = pick.flip && axis == gather_.flip_axis;
+    const int item_start = flips ? pick.start[axis] + size - gather_.stored.size[axis] : -pick.start[axis];
+    const auto taps_before = [&](int place) {
+      return (1U << lesser<int>(greater(place - start, 0), window_.taps.size[axis])) - 1;
+    };
+    const unsigned inside =
+        taps_before(lesser(size, item_start + gather_.stored.size[axis])) & ~taps_before(greater(item_start, 0));
+    return {start, pick.start[axis] + (flips ? size - 1 - start : start), inside << first_bit};
+  }
+
+  std::vector<Sources> sources() const {
+    const Extent& taps = window_.taps;
+    const Index channels = gather_.size / window_.input.positions;
+    std::vector<Sources> table(packs_);
+    for (Index i = 0; i < Index{packs_} * kLanes; ++i) {
+      Sources& pack = table[i / kLanes];
+      const auto lane = static_cast<int>(i % kLanes);
+      pack.taps[lane] = INT32_MIN;
+      if (i >= channels * taps.positions) continue;
+      Point tap = taps.point(i / channels);
+      tap.item = i % channels;
+      pack.taps[lane] =
+          1 << tap.at[0] | 1 << (taps.size[0] + tap.at[1]) | 1 << (taps.size[0] + taps.size[1] + tap.at[2]);
+      pack.cropped[lane] = static_cast<int>(gather_.cropped.row(tap));
+      pack.stored[0][lane] = static_cast<int>(gather_.stored.row(tap));
+      tap.at[gather_.flip_axis] *= -1;
+      pack.stored[1][lane] = static_cast<int>(gather_.stored.row(tap));
+    }
+    return table;
+  }
+
+  Window window_;
+  Gather gather_;
+  DataOrder order_;
+  int lines_ = 1;
+  int packs_ = 1;
+  Extent strips_;
+};
+
+}  // namespace marvin
+
 // ==== layers/data.hpp ================================================================================================
 // What every layer with a data set shares. One of them only has to say what its items are.
 
@@ -7486,6 +9078,7 @@ struct DataLayer : Layer {
   std::vector<Gather> gathers;
   std::vector<Value*> stores;
   std::vector<Value*> mean_values;
+  std::map<std::size_t, Window> unfolded;  // The outputs that a rewrite has packed by windows.
 
   DataOrder order;
   Source* source = nullptr;
@@ -7511,6 +9104,7 @@ struct DataLayer : Layer {
     open_columns(graph.model);
     const Index items = leading().items.shape.items();
     order = {items, batch_size, graph.model.random(*entry, "order"), graph.trains(), shuffles, wraps, settings.mirrors};
+    if (graph.trains()) order.shard = graph.model.shard;
     source = &graph.sources.emplace_back(Source{entry, items, batch_size});
     if (!graph.trains()) source->real_items = graph.add_value(Format::array<Index>(1));
     if (graph.trains() && !shuffles && !wraps && items > batch_size && items % batch_size != 0) {
@@ -7548,6 +9142,7 @@ struct DataLayer : Layer {
 
   void open_columns(Model& model) {
     if (const Shape* given = given_shape(model.options)) batch_size = given->items();
+    batch_size = lesser(batch_size, model.batch_limit);
     columns.resize(out.size());
     for (std::size_t i = 0; i < out.size(); ++i) {
       if (!out[i]) continue;
@@ -7605,7 +9200,7 @@ struct DataLayer : Layer {
       if (targets[i] && items.data)
         std::memcpy(std::exchange(targets[i], nullptr), items.data + item * items.item_bytes(), items.item_bytes());
     }
-    read(item, order.random.fork(order.trains ? batch * batch_size + slot : item), targets);
+    read(item, order.random.fork(order.trains ? order.served(batch, slot) : item), targets);
   }
 
   static MARVIN_HOST_DEVICE void choose(Index slot, const DataOrder& order, bool streaming, const Index* batch,
@@ -7616,20 +9211,35 @@ struct DataLayer : Layer {
     if (real_items && slot == 0) *real_items = order.real_items(*batch);
   }
 
+  // In testing, unfolding can tell its own items, which spares a tiny net a launch.
+  bool needs_picks(const Graph& graph) const {
+    const auto used =
+        std::count_if(out.begin(), out.end(), [](const Value* value) { return value && !value->consumers.empty(); });
+    return graph.trains() || streaming || !graph.meters.empty() || used > std::ssize(unfolded);
+  }
+
   void forward(Steps& steps) override {
-    Value* picks = steps.scratch(Format::array<Pick>(batch_size));
-    steps.each<choose>({batch_size}, order, streaming, steps.graph.clock(), picks, source->real_items);
+    Value* picks = needs_picks(steps.graph) ? steps.scratch(Format::array<Pick>(batch_size)) : nullptr;
+    if (picks) steps.each<choose>({batch_size}, order, streaming, steps.graph.clock(), picks, source->real_items);
     for (std::size_t i = 0; i < out.size(); ++i) {
       if (!out[i] || out[i]->consumers.empty()) continue;
       Gather gather = gathers[i];
-      gather.will_narrow = std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(),
-                                       [](const Layer* layer) { return layer->narrows_input(); });
-      const Index threads = gather.share_out();
-      steps.each<Gather::run>(
-          {batch_size, threads}, gather, picks, stores[i], stores[i] ? nullptr : columns[i].items.data, mean_values[i],
-          out[i],
+      gather.will_narrow =
+          unfolded.contains(i) || std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(),
+                                              [](const Layer* layer) { return layer->narrows_input(); });
+      const char* mapped = stores[i] ? nullptr : columns[i].items.data;
+      const std::string complaint =
           text(quote(columns[i].file),
-               " gives the value {}, which is not finite or is too large for this build's precision"));
+               " gives the value {}, which is not finite or is too large for this build's precision");
+      if (unfolded.contains(i)) {
+        Unfolding(unfolded.at(i), gather, order)
+            .add_step(steps, picks, picks ? nullptr : steps.graph.clock(), stores[i], mapped, mean_values[i], out[i],
+                      complaint);
+        continue;
+      }
+      const Index threads = gather.share_out();
+      steps.each<Gather::run>({batch_size, threads}, gather, picks, stores[i], mapped, mean_values[i], out[i],
+                              complaint);
     }
   }
 };
@@ -8238,7 +9848,22 @@ struct Softmax : Layer {
     channels.clear_padding(dx);
   }
 
+  // A few classes at many positions, as in segmentation, are one pack for each thread.
+  static MARVIN_HOST_DEVICE void normalise_pack(Cell cell, int classes, Index positions, PackIn x, Out y) {
+    Pack values = x[cell];
+    ComputeT largest = values[0];
+    ComputeT sum = 0;
+    MARVIN_EACH_LANE(c) largest = c < classes ? greater(largest, values[c]) : largest;
+    MARVIN_EACH_LANE(c) sum += values[c] = c < classes ? std::exp(values[c] - largest) : 0;
+    y.put_spaced(cell.row * classes * positions + cell.column, static_cast<int>(positions), values * (1 / sum),
+                 classes);
+  }
+
   void forward(Steps& steps) override {
+    const Shape& shape = in[0]->shape;
+    if (in[0]->pitch == kLanes && shape.item_size() <= INT32_MAX)
+      return steps.each<normalise_pack>({shape.items(), shape.positions()}, shape.channels(), shape.positions(), in[0],
+                                        out[0]);
     steps.teams<normalise>(ChannelRows::grid(in[0]->shape), ChannelRows(in[0]->shape), in[0], out[0]);
   }
 
@@ -8766,7 +10391,9 @@ struct LocalNorm {
   ComputeT factor = 0;  // alpha / local_size
   ComputeT beta = 0;
   ComputeT k = 1;
-  Index packs = 1;
+  int packs = 1;
+
+  static constexpr int kWidestHalo = 8;
 
   // A pack's channels with kHalo more on each side, indexed from -kHalo. Those beyond the tensor are zero.
   template <int kHalo>
@@ -8775,19 +10402,25 @@ struct LocalNorm {
 
     MARVIN_HOST_DEVICE ComputeT& operator[](int lane) { return values[kHalo + lane]; }
 
-    MARVIN_HOST_DEVICE void load(PackIn x, Cell cell, Index packs) {
+    MARVIN_HOST_DEVICE void load(PackIn x, Index index, int column, int packs) {
       constexpr int kReach = (kHalo + kLanes - 1) / kLanes;
       MARVIN_UNROLL
       for (int step = -kReach; step <= kReach; ++step) {
-        const bool inside = cell.column + step >= 0 && cell.column + step < packs;
-        const Pack pack = x[cell.index + (inside ? step : 0)];
+        const bool inside = step == 0 || (column + step >= 0 && column + step < packs);
+        const Pack pack = (inside ? x.stored(index + step) : StoredPack<StorageT>{}).unpacked();
         MARVIN_EACH_LANE(lane) {
           const int at = step * kLanes + lane;
-          if (at >= -kHalo && at < kLanes + kHalo) (*this)[at] = inside ? pack[lane] : 0;
+          if (at >= -kHalo && at < kLanes + kHalo) (*this)[at] = pack[lane];
         }
       }
     }
   };
+
+  // A halo below the widest is exact, which spares its kernels the tests.
+  template <int kHalo>
+  MARVIN_HOST_DEVICE bool reaches(int distance) const {
+    return kHalo < kWidestHalo || (distance >= -before && distance <= after);
+  }
 
   // The loop has fixed bounds, so that the span stays in registers.
   template <int kHalo, class Channels>
@@ -8795,25 +10428,36 @@ struct LocalNorm {
     ComputeT squares = 0;
     MARVIN_UNROLL
     for (int d = -kHalo; d <= kHalo; ++d) {
-      if (d >= -before && d <= after) squares += x[lane + d] * x[lane + d];
+      if (reaches<kHalo>(d)) squares += x[lane + d] * x[lane + d];
     }
     return k + factor * squares;
   }
 
   static MARVIN_HOST_DEVICE ComputeT power(ComputeT base, ComputeT exponent) {
 #ifdef __CUDA_ARCH__
-    if constexpr (kMixedPrecision) return __powf(base, exponent);  // Its error is far below that of 16-bit storage.
+    if constexpr (kMixedPrecision) {  // The error is far below that of 16-bit storage, and k keeps the base normal.
+      auto result = static_cast<float>(base);
+      asm("lg2.approx.ftz.f32 %0, %0; mul.f32 %0, %0, %1; ex2.approx.ftz.f32 %0, %0;"
+          : "+f"(result)
+          : "f"(static_cast<float>(exponent)));
+      return result;
+    }
 #endif
     return std::exp2(exponent * std::log2(base));
   }
 
   template <int kHalo>
-  static MARVIN_HOST_DEVICE void forward(Cell cell, const LocalNorm& self, PackIn input, PackOut y) {
+  MARVIN_HOST_DEVICE Pack normalised(PackIn input, Index index, int column) const {
     Span<kHalo> x;
-    x.load(input, cell, self.packs);
+    x.load(input, index, column, packs);
     Pack result;
-    MARVIN_EACH_LANE(lane) result[lane] = x[lane] * power(self.base<kHalo>(x, lane), -self.beta);
-    y.put(cell, result);
+    MARVIN_EACH_LANE(lane) result[lane] = x[lane] * power(base<kHalo>(x, lane), -beta);
+    return result;
+  }
+
+  template <int kHalo>
+  static MARVIN_HOST_DEVICE void forward(Cell cell, const LocalNorm& self, PackIn x, PackOut y) {
+    y.put(cell, self.normalised<kHalo>(x, cell, static_cast<int>(cell.column)));
   }
 
   template <int kHalo>
@@ -8821,8 +10465,8 @@ struct LocalNorm {
                                           PackIn output_gradient, PackOut dx) {
     Span<2 * kHalo> x;
     Span<kHalo> dy;
-    x.load(input, cell, self.packs);
-    dy.load(output_gradient, cell, self.packs);
+    x.load(input, cell, static_cast<int>(cell.column), self.packs);
+    dy.load(output_gradient, cell, static_cast<int>(cell.column), self.packs);
     Span<kHalo> pulls;  // On each neighbour, per unit of that neighbour.
     MARVIN_UNROLL
     for (int lane = -kHalo; lane < kLanes + kHalo; ++lane) {
@@ -8836,7 +10480,7 @@ struct LocalNorm {
       ComputeT pull = 0;
       MARVIN_UNROLL
       for (int d = -kHalo; d <= kHalo; ++d) {
-        if (d >= -self.after && d <= self.before) pull += pulls[lane + d];
+        if (self.reaches<kHalo>(-d)) pull += pulls[lane + d];
       }
       result[lane] = gates && x[lane] <= 0 ? 0 : dy[lane] - 2 * self.factor * self.beta * x[lane] * pull;
     }
@@ -8845,14 +10489,16 @@ struct LocalNorm {
 };
 
 struct Lrn : Layer {
-  static constexpr int kUsualHalo = 2;
-  static constexpr int kWidestHalo = 8;
+  static constexpr int kUsualSize = 5;
+  static constexpr int kWidestHalo = LocalNorm::kWidestHalo;
 
   int mode = 0;
   int size = 5;
   double alpha = 1e-4;
   ComputeT beta = 0.75;
   ComputeT k = 1;
+
+  bool is_left_to_pooling = false;
 
   void describe(Attributes& attributes) override {
     attributes.choose("mode", mode, {"CrossChannel"}, {.doc = "The only one."});
@@ -8864,22 +10510,39 @@ struct Lrn : Layer {
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
   LocalNorm norm() const {
-    return {(size - 1) / 2, size / 2, static_cast<ComputeT>(alpha / size), beta, k, in[0]->packs().columns};
+    return {(size - 1) / 2, size / 2, static_cast<ComputeT>(alpha / size),
+            beta,           k,        static_cast<int>(in[0]->packs().columns)};
+  }
+
+  template <class AddStep>
+  void with_halo(const AddStep& add_step) const {
+    size == kUsualSize ? add_step.template operator()<kUsualSize / 2>()
+    : size == 3        ? add_step.template operator()<1>()
+                       : add_step.template operator()<kWidestHalo>();
   }
 
   void forward(Steps& steps) override {
-    size / 2 <= kUsualHalo ? steps.each<LocalNorm::forward<kUsualHalo>>(in[0]->packs(), norm(), in[0], out[0])
-                           : steps.each<LocalNorm::forward<kWidestHalo>>(in[0]->packs(), norm(), in[0], out[0]);
+    if (is_left_to_pooling) return;
+    with_halo([&]<int kHalo>() { steps.each<LocalNorm::forward<kHalo>>(in[0]->packs(), norm(), in[0], out[0]); });
   }
 
   void backward(Steps& steps) override {
     Value* dy = steps.gradient(out[0]);
     Value* dx = steps.gradient(in[0]);
     steps.gating(dx, [&] {
-      size / 2 <= kUsualHalo
-          ? steps.each<LocalNorm::backward<kUsualHalo>>(dx->packs(), norm(), in[0]->rectified, in[0], dy, dx)
-          : steps.each<LocalNorm::backward<kWidestHalo>>(dx->packs(), norm(), in[0]->rectified, in[0], dy, dx);
+      with_halo([&]<int kHalo>() {
+        steps.each<LocalNorm::backward<kHalo>>(dx->packs(), norm(), in[0]->rectified, in[0], dy, dx);
+      });
     });
+  }
+};
+
+// How a pooling reads the output of an LRN that is left to it.
+struct NormalisedCells {
+  LocalNorm norm;
+
+  MARVIN_HOST_DEVICE StoredPack<StorageT> operator()(PackIn x, int pack, int column) const {
+    return StoredPack<StorageT>::of(norm.normalised<Lrn::kUsualSize / 2>(x, pack, column));
   }
 };
 
@@ -9226,6 +10889,141 @@ inline const Register<PlaceHolderData> kPlaceHolderData{
 
 }  // namespace marvin
 
+// ==== layers/pooling_tiles.hpp =======================================================================================
+// Max pooling over overlapping 3 by 3 windows. A thread takes a tile of them, so that it reads each cell once.
+
+namespace marvin {
+
+// How pooling reads its input, unless a layer before it is fused in.
+struct PlainCells {
+  MARVIN_HOST_DEVICE StoredPack<StorageT> operator()(PackIn x, int pack, int /*column*/) const {
+    return x.stored(pack);
+  }
+};
+
+struct PoolTiles {
+  static constexpr int kSide = 3;
+  static constexpr int kColumns = 2;
+  using Winners = WinnersOf<std::uint8_t>;
+
+  Window window;
+  Extent tiles;
+  int packs;
+
+  static constexpr MARVIN_HOST_DEVICE int rows(int stride) { return stride == 1 ? 4 : 2; }
+
+  static bool suits(const Window& w, Index packs) {
+    const auto no_window_is_empty = [&](int axis) {
+      return w.padding[axis] < kSide &&
+             (w.output.size[axis] - 1) * w.stride[axis] - w.padding[axis] < w.input.size[axis];
+    };
+    return w.taps.shape() == Shape{1, kSide, kSide} && w.input.size[0] == 1 && w.padding[0] == 0 && w.stride[1] <= 2 &&
+           w.stride[1] == w.stride[2] && no_window_is_empty(1) && no_window_is_empty(2) &&
+           w.input.positions * packs <= INT32_MAX / 8;
+  }
+
+  static PoolTiles over(const Window& window, Index packs, Index height, Index width) {
+    return {window, Extent({divide_up(height, rows(window.stride[1])), divide_up(width, kColumns)}),
+            static_cast<int>(packs)};
+  }
+  static PoolTiles of_windows(const Window& w, Index packs) {
+    return over(w, packs, w.output.size[1], w.output.size[2]);
+  }
+  static PoolTiles of_padded_cells(const Window& w, Index packs) {
+    return over(w, packs, w.input.size[1] + w.padding[1], w.input.size[2] + w.padding[2]);
+  }
+
+  Grid grid(Index items) const { return {items * tiles.positions, packs}; }
+
+  // The tap of a window that a cell is, counted from 1, or 0.
+  static constexpr MARVIN_HOST_DEVICE int tap_at(int y, int x) {
+    return y >= 0 && y < kSide && x >= 0 && x < kSide ? 1 + y * kSide + x : 0;
+  }
+
+  // A cell outside the input is read from the nearest inside, so that no load waits for a branch, and then lowered.
+  template <int kStride, bool kNotesWinners, class Read>
+  static MARVIN_HOST_DEVICE void find(Cell cell, const PoolTiles& self, const Read& read, bool gates, PackIn x,
+                                      PackOut y, Winners* winners) {
+    constexpr int kRows = rows(kStride);
+    constexpr int kWidth = (kColumns - 1) * kStride + kSide;
+    const Window& window = self.window;
+    const Point tile = self.tiles.point(cell.row);
+    const auto column = static_cast<int>(cell.column);
+    const int top = tile.at[1] * kRows;
+    const int left = tile.at[2] * kColumns;
+    x.data += tile.item * window.input.positions * self.packs * kLanes;
+    Pack lowest;
+    MARVIN_EACH_LANE(lane) lowest[lane] = -static_cast<ComputeT>(INFINITY);
+
+    Maximum<std::uint8_t> maxima[kRows * kColumns];
+    MARVIN_UNROLL
+    for (int i = 0; i < ((kRows - 1) * kStride + kSide) * kWidth; ++i) {
+      const int down = top * kStride - window.padding[1] + i / kWidth;
+      const int across = left * kStride - window.padding[2] + i % kWidth;
+      const int line = lesser(greater(down, 0), window.input.size[1] - 1);
+      const int place = lesser(greater(across, 0), window.input.size[2] - 1);
+      StoredPack<StorageT> values = read(x, (line * window.input.size[2] + place) * self.packs + column, column);
+      if (line != down || place != across) values = StoredPack<StorageT>::of(lowest);
+      MARVIN_UNROLL
+      for (int j = 0; j < kRows * kColumns; ++j) {
+        const int tap = tap_at(i / kWidth - j / kColumns * kStride, i % kWidth - j % kColumns * kStride);
+        if (tap > 0) tap == 1 ? maxima[j].start(values, tap) : maxima[j].take(values, tap);
+      }
+    }
+
+    const Index first = window.output.row({tile.item, {0, top, left}}) * self.packs + column;
+    MARVIN_UNROLL
+    for (int j = 0; j < kRows * kColumns; ++j) {
+      if (top + j / kColumns >= window.output.size[1] || left + j % kColumns >= window.output.size[2]) continue;
+      const Index pack = first + (j / kColumns * window.output.size[2] + j % kColumns) * self.packs;
+      PackOut{y.data}.put(pack, maxima[j].stored());
+      if constexpr (kNotesWinners) winners[pack] = maxima[j].winners(gates);
+    }
+  }
+
+  // Here the tiles are of cells, and each asks the windows that reach into it.
+  template <int kStride>
+  static MARVIN_HOST_DEVICE void collect(Cell cell, const PoolTiles& self, const Winners* winners, PackIn dy,
+                                         PackOut dx) {
+    constexpr int kRows = rows(kStride);
+    constexpr int kBefore = (kSide - 1) / kStride;
+    constexpr int kWidth = kBefore + kColumns / kStride;
+    const Window& window = self.window;
+    const Point tile = self.tiles.point(cell.row);
+    const Index item = tile.item * window.output.positions * self.packs + cell.column;
+    winners += item;
+    dy.data += item * kLanes;
+
+    Winnings<std::uint8_t> sums[kRows * kColumns];
+    MARVIN_UNROLL
+    for (int i = 0; i < (kBefore + kRows / kStride) * kWidth; ++i) {
+      const int down = tile.at[1] * (kRows / kStride) + i / kWidth - kBefore;
+      const int across = tile.at[2] * (kColumns / kStride) + i % kWidth - kBefore;
+      const bool inside = window.output.holds(1, down) && window.output.holds(2, across);
+      const int pack = (down * window.output.size[2] + across) * self.packs;
+      const Winners found = inside ? winners[pack] : Winners{};
+      const StoredPack<StorageT> values = inside ? dy.stored(pack) : StoredPack<StorageT>{};
+      MARVIN_UNROLL
+      for (int j = 0; j < kRows * kColumns; ++j) {
+        const int tap =
+            tap_at(j / kColumns - (i / kWidth - kBefore) * kStride, j % kColumns - (i % kWidth - kBefore) * kStride);
+        if (tap > 0) sums[j].add(tap, found, values);
+      }
+    }
+
+    const int top = tile.at[1] * kRows - window.padding[1];
+    const int left = tile.at[2] * kColumns - window.padding[2];
+    const Index first = window.input.row({tile.item, {0, top, left}}) * self.packs + cell.column;
+    MARVIN_UNROLL
+    for (int j = 0; j < kRows * kColumns; ++j) {
+      if (window.input.holds(1, top + j / kColumns) && window.input.holds(2, left + j % kColumns))
+        sums[j].put(dx, first + (j / kColumns * window.input.size[2] + j % kColumns) * self.packs);
+    }
+  }
+};
+
+}  // namespace marvin
+
 // ==== layers/pooling_window.hpp ======================================================================================
 // The cells of a pooling window, and the windows of a cell.
 
@@ -9275,103 +11073,6 @@ struct Box {
 
 namespace marvin {
 
-// The largest of the packs seen so far, lane by lane, and the tap of each. The first wins a tie; NaN wins always.
-template <class Tap>
-struct Maximum {
-  Pack best;
-  Lanes<int, kLanes> taps;
-
-  MARVIN_HOST_DEVICE Maximum(const StoredPack<StorageT>& first, int tap) : best(first.unpacked()) {
-    MARVIN_EACH_LANE(lane) taps[lane] = tap;
-  }
-
-  MARVIN_HOST_DEVICE void take(const StoredPack<StorageT>& stored, int tap) {
-    const Pack values = stored.unpacked();
-    MARVIN_EACH_LANE(lane) {
-      if (values[lane] > best[lane] || values[lane] != values[lane]) best[lane] = values[lane], taps[lane] = tap;
-    }
-  }
-
-  MARVIN_HOST_DEVICE Pack values() const { return best; }
-  MARVIN_HOST_DEVICE int tap(int lane) const { return taps[lane]; }
-};
-
-// Taps are counted from 1. Zero passes no gradient.
-template <class Tap>
-struct alignas(sizeof(Tap) * kLanes) WinnersOf : Lanes<Tap, kLanes> {};
-
-// The sum of the gradients of the windows that a cell has won, lane by lane.
-template <class Tap>
-struct Winnings {
-  Pack sum{};
-
-  MARVIN_HOST_DEVICE void add(int tap, const WinnersOf<Tap>& stored_winners, const StoredPack<StorageT>& stored) {
-    const WinnersOf<Tap> winners = stored_winners;
-    const Pack dy = stored.unpacked();
-    MARVIN_EACH_LANE(lane) sum[lane] += winners[lane] == static_cast<Tap>(tap) ? dy[lane] : 0;
-  }
-
-  MARVIN_HOST_DEVICE Pack values() const { return sum; }
-};
-
-#if __CUDA_ARCH__ >= 800 && DATATYPE == 0
-__device__ inline Pack unpacked_pairs(const __half2* pairs) {
-  StoredPack<StorageT> stored;
-  memcpy(&stored, pairs, sizeof stored);
-  return stored.unpacked();
-}
-
-// Two lanes to an instruction, without conversions: overlapping windows are otherwise bound by arithmetic.
-template <>
-struct Maximum<std::uint8_t> {
-  static constexpr unsigned kBothHalves = 0x10001;
-
-  __half2 best[kLanes / 2];
-  unsigned taps[kLanes / 2];
-
-  __device__ Maximum(const StoredPack<StorageT> first, int tap) {
-    memcpy(static_cast<void*>(best), &first, sizeof best);
-    for (unsigned& pair : taps) pair = tap * kBothHalves;
-  }
-
-  __device__ void take(const StoredPack<StorageT> stored, int tap) {
-    __half2 pairs[kLanes / 2];
-    memcpy(static_cast<void*>(pairs), &stored, sizeof pairs);
-    MARVIN_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) {
-      const unsigned wins = __hgt2_mask(pairs[i], best[i]);
-      taps[i] = (tap * kBothHalves & wins) | (taps[i] & ~wins);
-      best[i] = __hmax2_nan(pairs[i], best[i]);
-    }
-  }
-
-  __device__ Pack values() const { return unpacked_pairs(best); }
-  __device__ int tap(int lane) const { return taps[lane / 2] >> 16 * (lane % 2) & 0xffff; }
-};
-
-// The tap numbers are compared as the last bits of halves.
-template <>
-struct Winnings<std::uint8_t> {
-  __half2 sum[kLanes / 2] = {};
-
-  __device__ void add(int tap, const WinnersOf<std::uint8_t>& winners, const StoredPack<StorageT> stored) {
-    const auto as_pair = [](unsigned bits) { return __builtin_bit_cast(__half2_raw, bits); };
-    constexpr unsigned kOne = 0x3c;
-    const uint2 words = *reinterpret_cast<const uint2*>(&winners);
-    const __half2 wanted = as_pair(__byte_perm(tap, kOne, 0x4040));
-    __half2 dy[kLanes / 2];
-    memcpy(static_cast<void*>(dy), &stored, sizeof dy);
-    MARVIN_UNROLL
-    for (int i = 0; i < kLanes / 2; ++i) {
-      const __half2 found = as_pair(__byte_perm(i < 2 ? words.x : words.y, kOne, i % 2 == 0 ? 0x4140 : 0x4342));
-      sum[i] = __hfma2(__heq2(found, wanted), dy[i], sum[i]);
-    }
-  }
-
-  __device__ Pack values() const { return unpacked_pairs(sum); }
-};
-#endif
-
 template <class Tap>
 struct MaxPool {
   using Winners = WinnersOf<Tap>;
@@ -9390,11 +11091,12 @@ struct MaxPool {
     const Box box = Box::read_by(window, out);
     if (box.is_empty()) {
       if (winners) winners[cell] = {};
-      return y.put(cell, {});
+      return y.put(cell, Pack{});
     }
     x += out.item * window.input.positions * packs + cell.column;
     const Point first{0, {box.first[0], box.first[1], box.first[2]}};
-    Maximum<Tap> maximum(x[window.input.row(first) * packs], tap_number(window, out, first));
+    Maximum<Tap> maximum;
+    maximum.start(x[window.input.row(first) * packs], tap_number(window, out, first));
     const auto take = [&](const Point& in) {
       maximum.take(x[window.input.row(in) * packs], tap_number(window, out, in));
     };
@@ -9406,39 +11108,21 @@ struct MaxPool {
       for (int i = 1; i < kDepth * kSide * kSide; ++i)
         take({0, {along(0, i / kSide / kSide), along(1, i / kSide % kSide), along(2, i % kSide)}});
     }
-    const Pack best = maximum.values();
-    y.put(cell, best);
-    if (!winners) return;
-    Winners found;
-    MARVIN_EACH_LANE(lane) found[lane] = static_cast<Tap>(gates && best[lane] <= 0 ? 0 : maximum.tap(lane));
-    winners[cell] = found;
+    y.put(cell, maximum.stored());
+    if (winners) winners[cell] = maximum.winners(gates);
   }
 
-  // Each input cell asks the windows that hold it, of which there are at most kSide by kSide, unless that is 0.
-  template <int kSide>
+  // Each input cell asks the windows that hold it.
   static MARVIN_HOST_DEVICE void collect(Cell cell, const Window& window, int packs, const Winners* winners, PackIn dy,
                                          PackOut dx) {
     const Point in = window.input.point(cell.row);
     const Box box = Box::covering(window, in);
-    const Index first = in.item * window.output.positions * packs + cell.column;
-    constexpr int kNoTap = -1;
-    winners += first;
-    dy.data += first * kLanes;
     Winnings<Tap> sum;
-    const auto add = [&](const Point& out, bool inside) {
-      const Index at = Index{inside ? static_cast<int>(window.output.row(out)) : 0} * packs;
-      sum.add(inside ? tap_number(window, out, in) : kNoTap, winners[at], dy.stored(at));
-    };
-    if constexpr (kSide == 0) {
-      MARVIN_EACH_POINT(out, box, 0) add(out, true);
-    } else {
-      MARVIN_UNROLL
-      for (int i = 0; i < kSide * kSide; ++i) {
-        const Point out{0, {0, box.first[1] + i / kSide, box.first[2] + i % kSide}};
-        add(out, out.at[1] < box.end[1] && out.at[2] < box.end[2]);
-      }
+    MARVIN_EACH_POINT(out, box, in.item) {
+      const Index pack = window.output.row(out) * packs + cell.column;
+      sum.add(tap_number(window, out, in), winners[pack], dy.stored(pack));
     }
-    dx.put(cell, sum.values());
+    sum.put(dx, cell);
   }
 
   // Windows that tile the input can each write their own cells.
@@ -9451,7 +11135,7 @@ struct MaxPool {
     MARVIN_EACH_POINT(in, box, out.item) {
       Winnings<Tap> won;
       won.add(tap_number(window, out, in), found, values);
-      dx.put(window.input.row(in) * packs + cell.column, won.values());
+      won.put(dx, window.input.row(in) * packs + cell.column);
     }
   }
 
@@ -9463,22 +11147,38 @@ struct MaxPool {
   }
 
   template <int kDepth, int kSide>
-  static Value* find_with(Steps& steps, const Window& window, Value* x, Value* y) {
-    const Grid grid = y->packs();
-    Value* winners = x->needs_gradient ? steps.scratch(Format::array<Winners>(grid.count())) : nullptr;
-    steps.each<find<kDepth, kSide>>(grid, window, grid.columns, x->rectified, x, y, winners);
-    return winners;
+  static void find_with(Steps& steps, const Window& window, Value* x, Value* y, Value* winners) {
+    steps.each<find<kDepth, kSide>>(y->packs(), window, y->packs().columns, x->rectified, x, y, winners);
+  }
+
+  template <int kStride, class Read>
+  static void find_in_tiles(Steps& steps, const Window& window, Read read, Value* x, Value* y, Value* winners) {
+    const auto tiles = PoolTiles::of_windows(window, y->packs().columns);
+    const Grid grid = tiles.grid(y->shape.items());
+    const bool gates = x->rectified && std::is_same_v<Read, PlainCells>;
+    winners ? steps.each<PoolTiles::find<kStride, true, Read>>(grid, tiles, read, gates, x, y, winners)
+            : steps.each<PoolTiles::find<kStride, false, Read>>(grid, tiles, read, gates, x, y, winners);
+  }
+
+  static void find_fastest(Steps& steps, const Window& window, Value* x, Value* y, Value* winners) {
+    if constexpr (sizeof(Tap) == 1) {
+      if (const auto* lrn = producer_of<Lrn>(x); lrn && lrn->is_left_to_pooling)
+        return find_in_tiles<2>(steps, window, NormalisedCells{lrn->norm()}, lrn->in[0], y, winners);
+      if (PoolTiles::suits(window, x->packs().columns))
+        return (window.stride[1] == 1 ? find_in_tiles<1, PlainCells> : find_in_tiles<2, PlainCells>)(steps, window, {},
+                                                                                                     x, y, winners);
+      offer_pooling(steps, window, x, y, winners);
+      if (window.taps.shape() == Shape{1, 2, 2}) return find_with<1, 2>(steps, window, x, y, winners);
+      if (window.taps.shape() == Shape{2, 2, 2}) return find_with<2, 2>(steps, window, x, y, winners);
+    }
+    find_with<0, 0>(steps, window, x, y, winners);
   }
 
   // Returns the winners, if backward needs them.
   static Value* forward(Steps& steps, const Window& window, Value* x, Value* y) {
-    const Shape taps = window.taps.shape();
-    if constexpr (sizeof(Tap) == 1) {
-      if (taps == Shape{1, 2, 2}) return find_with<1, 2>(steps, window, x, y);
-      if (taps == Shape{1, 3, 3}) return find_with<1, 3>(steps, window, x, y);
-      if (taps == Shape{2, 2, 2}) return find_with<2, 2>(steps, window, x, y);
-    }
-    return find_with<0, 0>(steps, window, x, y);
+    Value* winners = x->needs_gradient ? steps.scratch(Format::array<Winners>(y->packs().count())) : nullptr;
+    find_fastest(steps, window, x, y, winners);
+    return winners;
   }
 
   static void backward(Steps& steps, const Window& window, Value* x, Value* y, Value* winners) {
@@ -9486,21 +11186,20 @@ struct MaxPool {
     Value* dx = steps.gradient(x);
     const Index packs = x->packs().columns;
     bool tiles = true;
-    Index overlap = 0;
     for (int axis = 0; axis < kAxes; ++axis) {
       const int step = window.stride[axis];
       tiles &= step == window.taps.size[axis] &&
                window.output.size[axis] * step - window.padding[axis] >= window.input.size[axis];
-      overlap = greater(overlap, divide_up(window.taps.size[axis], step));
     }
-    const bool flat = window.input.size[0] == 1 && window.output.size[0] == 1 && window.taps.positions < UINT8_MAX;
     steps.gating(dx, [&] {
       if (tiles) return steps.each<hand_out>(y->packs(), window, packs, winners, dy, dx);
-      if constexpr (sizeof(Tap) == 1) {
-        if (flat && overlap == 2) return steps.each<collect<2>>(x->packs(), window, packs, winners, dy, dx);
-        if (flat && overlap == 3) return steps.each<collect<3>>(x->packs(), window, packs, winners, dy, dx);
+      if (PoolTiles::suits(window, packs)) {
+        const auto cells = PoolTiles::of_padded_cells(window, packs);
+        const Grid grid = cells.grid(x->shape.items());
+        return window.stride[1] == 1 ? steps.each<PoolTiles::collect<1>>(grid, cells, winners, dy, dx)
+                                     : steps.each<PoolTiles::collect<2>>(grid, cells, winners, dy, dx);
       }
-      steps.each<collect<0>>(x->packs(), window, packs, winners, dy, dx);
+      steps.each<collect>(x->packs(), window, packs, winners, dy, dx);
     });
     // The pooled gradient has the same sum, and is several times smaller.
     if (Value* bias = bias_gradient_behind(steps, x))
@@ -9588,10 +11287,34 @@ struct Pooling : Layer {
     dx.put(cell, sum);
   }
 
+  // A column for each item and pack, so that many threads share one window.
+  static MARVIN_HOST_DEVICE Pack of_item(Cell cell, Divisor packs, Index positions, PackIn x) {
+    const auto [item, column] = packs.divide(cell.column);
+    return x[(item * positions + cell.row) * packs + column];
+  }
+
+  static MARVIN_HOST_DEVICE void store_mean(const Summed<Pack>& sum, ComputeT share, PackOut y) {
+    y.put(sum.column, sum.total * share);
+  }
+
+  static MARVIN_HOST_DEVICE void spread_evenly(Cell cell, Divisor positions, Index packs, ComputeT share, PackIn dy,
+                                               PackOut dx) {
+    dx.put(cell, dy[positions.divide(cell.row).quotient * packs + cell.column] * share);
+  }
+
+  bool is_global_mean() const {
+    return mode != Mode::Max && window.output.positions == 1 && window.taps.shape() == window.input.shape() &&
+           Shape(window.padding, window.padding + kAxes) == Shape{0, 0, 0};
+  }
+
   bool has_few_taps() const { return window.taps.positions <= UINT8_MAX; }
 
   void forward(Steps& steps) override {
-    if (mode != Mode::Max) {
+    if (is_global_mean()) {
+      const Index positions = window.input.positions;
+      steps.sums<4>({positions, out[0]->packs().count()}, steps.bind<of_item>(in[0]->packs().columns, positions, in[0]),
+                    steps.bind<store_mean>(1 / static_cast<double>(positions), out[0]));
+    } else if (mode != Mode::Max) {
       steps.each<average>(out[0]->packs(), window, out[0]->packs().columns, mode, in[0], out[0]);
     } else {
       winners = has_few_taps() ? MaxPool<std::uint8_t>::forward(steps, window, in[0], out[0])
@@ -9600,7 +11323,11 @@ struct Pooling : Layer {
   }
 
   void backward(Steps& steps) override {
-    if (mode != Mode::Max) {
+    if (is_global_mean()) {
+      steps.each<spread_evenly>(in[0]->packs(), window.input.positions, in[0]->packs().columns,
+                                1 / static_cast<double>(window.input.positions), steps.gradient(out[0]),
+                                steps.gradient(in[0]));
+    } else if (mode != Mode::Max) {
       steps.each<spread>(in[0]->packs(), window, in[0]->packs().columns, mode, steps.gradient(out[0]),
                          steps.gradient(in[0]));
     } else {
@@ -10223,9 +11950,11 @@ struct Goal {
   Phase phase = Testing;
   Phase data_phase = phase;
   Names kept{};
+  Names served{};  // Outputs of data layers that a host program uses, whether or not a layer does.
   bool losses = true;
-  bool every_layer = false;  // Declares all parameters and responses, needed or not.
-  bool for_files = false;    // Kept responses stay exact, and must be finite. Otherwise they are StorageT.
+  bool every_layer = false;              // Declares all parameters and responses, needed or not.
+  bool for_files = false;                // Kept responses stay exact, and must be finite. Otherwise they are StorageT.
+  std::function<void(Graph&)> finish{};  // Has the last word on the graph.
 };
 
 class GraphBuilder {
@@ -10243,6 +11972,7 @@ class GraphBuilder {
     std::set<std::string> read;
     Names found;
     for (auto use = uses_.rbegin(); use != uses_.rend(); ++use) {
+      if (use->out.empty() && !goal_.losses) continue;
       for (const std::string& name : use->out) {
         if (read.insert(name).second && !use->entry->is_data()) found.push_back(name);
       }
@@ -10270,6 +12000,7 @@ class GraphBuilder {
       model_.partial |= !use.needed && !use.out.empty() && !use.entry->is_data();
     }
     for (const std::string& name : goal_.kept) keep(*graph, name);
+    if (goal_.finish) goal_.finish(*graph);
     return graph;
   }
 
@@ -10330,6 +12061,10 @@ class GraphBuilder {
     }
   }
 
+  bool is_served(const Use& use, const std::string& name) const {
+    return use.entry->is_data() && contains(goal_.served, name);
+  }
+
   void mark_needed() {
     for (const Use& use : uses_) {
       if (!use.entry->is_data()) continue;
@@ -10339,7 +12074,7 @@ class GraphBuilder {
     std::set<std::string> wanted(goal_.kept.begin(), goal_.kept.end());
     for (auto use = uses_.rbegin(); use != uses_.rend(); ++use) {
       for (const std::string& name : use->out) {
-        if (wanted.erase(name) == 0) use->unread.push_back(name);
+        if (wanted.erase(name) == 0 && !is_served(*use, name)) use->unread.push_back(name);
       }
       use->needed = use->out.empty()
                         ? goal_.losses && !skipped_.contains(use->entry)
@@ -10362,6 +12097,7 @@ class GraphBuilder {
     }
     for (Value* output : graph.insert(graph.layers.end(), std::move(layer), outputs)->out) {
       if (output) graph.responses[output->name] = output;
+      if (output && is_served(use, output->name)) graph.served[output->name] = output;
     }
   }
 
@@ -10397,31 +12133,29 @@ class GraphBuilder {
 
 namespace marvin {
 
-class ArenaPlan {
+// Where values go when they come and leave in one order.
+class Placement {
  public:
-  explicit ArenaPlan(const std::vector<Step>& steps) {
-    std::unordered_map<Value*, std::size_t> last_use;
-    std::vector<std::vector<Value*>> born(steps.size());
-    Index total = 0;
-    for (std::size_t i = 0; i < steps.size(); ++i) {
-      for (const auto* touched : {&steps[i].reads, &steps[i].writes}) {
-        for (Value* value : *touched) {
-          Value* root = &value->root();
-          if (root->lasting || !last_use.insert_or_assign(root, i).second) continue;
-          born[i].push_back(root);
-          total += size_of(root);
-        }
-      }
-    }
-    std::vector<std::vector<Value*>> dead(steps.size() + 1);
-    for (std::size_t i = 0; i < steps.size(); ++i) {
-      for (Value* value : born[i]) {
-        offsets_[value] = take(size_of(value));
-        dead[lesser(last_use[value] + lingering(value, total), steps.size())].push_back(value);
+  struct Life {
+    Value* value;
+    std::size_t first;  // Steps.
+    std::size_t last;
+  };
+
+  Placement(const std::vector<Life>& lives, std::size_t steps) {
+    std::vector<std::vector<const Life*>> born(steps);
+    std::vector<std::vector<Value*>> dead(steps);
+    for (const Life& life : lives) born[life.first].push_back(&life);
+    for (std::size_t i = 0; i < steps; ++i) {
+      for (const Life* life : born[i]) {
+        offsets_[life->value] = take(size_of(life->value));
+        dead[life->last].push_back(life->value);
       }
       for (Value* value : dead[i]) give_back(offsets_[value], size_of(value));
     }
   }
+
+  static Index size_of(const Value* value) { return round_up(value->bytes(), Device::kAlignment); }
 
   Index bytes() const { return bytes_; }
 
@@ -10430,16 +12164,6 @@ class ArenaPlan {
   }
 
  private:
-  static Index size_of(const Value* value) { return round_up(value->bytes(), Device::kAlignment); }
-
-  // Reusing memory makes a step wait for its earlier users, which may be on a branch that could run beside it.
-  // So what is cheap to keep is kept for some more steps.
-  static std::size_t lingering(const Value* value, Index total) {
-    constexpr Index kSmallNet = 64 << 20;
-    if (total <= kSmallNet || value->bytes() <= 1 << 16) return INT32_MAX;
-    return value->bytes() <= 32 << 20 ? 12 : value->bytes() <= 128 << 20 ? 3 : 0;
-  }
-
   // The smallest gap that is large enough, or else the end.
   Index take(Index size) {
     const auto gap = by_size_.lower_bound({size, 0});
@@ -10483,6 +12207,102 @@ class ArenaPlan {
   Index bytes_ = 0;
 };
 
+// Reusing memory makes a step wait for its earlier users, which may be on a branch that could run beside it.
+// So what is cheap to keep is kept for some more steps.
+inline std::size_t lingering(const Value* value, Index total) {
+  constexpr Index kSmallNet = 64 << 20;
+  if (total <= kSmallNet || value->bytes() <= 1 << 16) return INT32_MAX;
+  return value->bytes() <= 32 << 20 ? 12 : value->bytes() <= 128 << 20 ? 3 : 0;
+}
+
+inline Placement plan_arena(const std::vector<Step>& steps) {
+  std::vector<Placement::Life> lives;
+  std::unordered_map<Value*, std::size_t> life_of;
+  Index total = 0;
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    for (const auto* touched : {&steps[i].reads, &steps[i].writes}) {
+      for (Value* value : *touched) {
+        Value* root = &value->root();
+        if (root->lasting) continue;
+        const auto [known, is_new] = life_of.try_emplace(root, lives.size());
+        if (is_new) lives.push_back({root, i, i}), total += Placement::size_of(root);
+        lives[known->second].last = i;
+      }
+    }
+  }
+  const std::size_t end = steps.size() - 1;
+  for (auto& life : lives) life.last = lesser(life.last + lingering(life.value, total), end);
+
+  // Gaps are fewest when the large values come first. In training, those are the gradients at the end.
+  Placement onward(lives, steps.size());
+  for (auto& life : lives) life = {life.value, end - life.last, end - life.first};
+  Placement backward(lives, steps.size());
+  return backward.bytes() < onward.bytes() ? std::move(backward) : std::move(onward);
+}
+
+}  // namespace marvin
+
+// ==== plan/footprint.hpp =============================================================================================
+// Whether a net fits in its device's memory, and what to tell its user when it does not.
+
+namespace marvin {
+
+struct Footprint {
+  Index arena = 0;                   // Responses, their gradients and any workspace.
+  Index lasting = 0;                 // Parameters, the solver's state and the data that stays.
+  std::optional<Index> workspace{};  // Its part of the arena, once plans are chosen.
+
+  Index bytes() const { return arena + lasting; }
+
+  // CUDA hands out large blocks in whole pages.
+  void add(const Device& device, const Value& value) {
+    constexpr Index kPage = 2 << 20;
+    if (!value.lasting) return;
+    lasting += round_up(value.bytes(), device.is_gpu() && value.bytes() > kPage / 2 ? kPage : Device::kAlignment);
+  }
+};
+
+// Until plans are chosen, this stands for their workspace and for the kernels that the libraries load.
+inline Index workspace_allowance(const Model& model) {
+  return model.device.is_gpu() ? lesser<Index>(1 << 30, model.room() / 4) : 0;
+}
+
+// Gives the footprint of the same work for another model of the net.
+using Replan = std::function<Footprint(Model&)>;
+
+// The plan's size is no simple function of the batch, so each size is planned. 0 if none fits.
+inline Index largest_batch(Model& model, Index too_large, const Footprint& known, const Replan& replan) {
+  Options options = model.options;
+  options.console = std::make_shared<Console>();
+  const auto bytes_at = [&](Index batch) {
+    try {
+      Model trial(model.file.path(), options);
+      trial.device = model.device;
+      trial.batch_limit = batch;
+      return replan(trial).bytes();
+    } catch (const Error&) {  // The net file spells out shapes that depend on the batch.
+      return known.lasting + divide_up(known.arena, too_large) * batch;
+    }
+  };
+  const Index room = model.room() - greater(workspace_allowance(model), known.workspace.value_or(0));
+  Index fits = 0;
+  for (Index fails = too_large; fails - fits > 1;) {
+    const Index batch = (fits + fails) / 2;
+    (bytes_at(batch) <= room ? fits : fails) = batch;
+  }
+  return fits;
+}
+
+inline void require_room(Model& model, const Footprint& needed, Index batch, const Replan& replan) {
+  if (needed.bytes() <= model.room()) return;
+  const Index allowance = needed.workspace ? 0 : workspace_allowance(model);
+  const Index fits = largest_batch(model, batch, needed, replan);
+  fail(printable(model.file.path()), " does not fit on the ", model.device.name(), ": with batches of ", batch,
+       " it needs ", bytes_text(needed.bytes() + allowance), model.device.is_gpu() ? ", workspace included," : "",
+       " and ", bytes_text(model.room()), " are free. ",
+       fits > 0 ? text("The largest batch_size that fits is ", fits) : "No smaller batch would fit");
+}
+
 }  // namespace marvin
 
 // ==== plan/hazards.hpp ===============================================================================================
@@ -10492,9 +12312,9 @@ namespace marvin {
 
 class Hazards {
  public:
-  // Steps are numbered from 0 in the order of these calls.
+  // Steps are numbered from 0 in the order of these calls. The latest comes first in the answer.
   std::vector<int> add(const Accesses& step) {
-    const int self = count_++;
+    const auto self = static_cast<int>(awaited_.size());
     std::set<int> after;
     for (const Value* value : step.reads) {
       for (auto [range, end] = ranges_of(*value); range != end; ++range) {
@@ -10514,7 +12334,7 @@ class Hazards {
     }
     after.erase(kNobody);
     after.erase(self);
-    return {after.begin(), after.end()};
+    return without_implied(after);
   }
 
  private:
@@ -10528,6 +12348,22 @@ class Hazards {
   // Each entry holds from its address up to the next entry's.
   using Ranges = std::map<std::uintptr_t, Users>;
 
+  // Bit d stands for the step d places earlier. The driver runs a graph with fewer edges faster.
+  using Recent = std::bitset<512>;
+
+  std::vector<int> without_implied(const std::set<int>& after) {
+    std::vector<int> direct;
+    Recent awaited;
+    for (auto earlier = after.rbegin(); earlier != after.rend(); ++earlier) {
+      const std::size_t distance = awaited_.size() - *earlier;
+      if (distance < awaited.size() && awaited[distance]) continue;
+      direct.push_back(*earlier);
+      awaited |= (awaited_[*earlier] | Recent(1)) << distance;
+    }
+    awaited_.push_back(awaited);
+    return direct;
+  }
+
   Ranges::iterator split_at(std::uintptr_t address) {
     return ranges_.try_emplace(address, std::prev(ranges_.upper_bound(address))->second).first;
   }
@@ -10538,7 +12374,7 @@ class Hazards {
   }
 
   Ranges ranges_{{0, {}}};
-  int count_ = 0;
+  std::vector<Recent> awaited_;  // By each step, directly or not.
 };
 
 }  // namespace marvin
@@ -10583,9 +12419,12 @@ inline void fuse_residual(Graph& graph) {
 inline void fuse_relu(Graph& graph) {
   graph.rewrite_each<LayerWithEpilogue>([](LayerWithEpilogue& layer) {
     auto* activation = sole_consumer<Activation>(layer.out[0]);
-    if (!activation || !activation->is_relu()) return;
-    layer.rectifies = true;
-    layer.out[0]->rectified = dynamic_cast<Linear*>(&layer) != nullptr;  // Others keep a mask of their own.
+    if (!activation || activation->rectifier() == Rectifier::None) return;
+    // A Linear's gradient is gated by the sign of its output alone. Others keep a mask of their own.
+    const bool by_sign = dynamic_cast<Linear*>(&layer) && layer.out[0]->needs_gradient;
+    if (by_sign && activation->rectifier() != Rectifier::ReLU) return;
+    layer.rectifier = activation->rectifier();
+    layer.out[0]->rectified = by_sign;
     bypass(*activation, layer.out[0]);
   });
 }
@@ -10659,6 +12498,21 @@ inline void fold_normalization(Graph& graph) {
 
 }  // namespace marvin
 
+// ==== rewrites/fuse_lrn.hpp ==========================================================================================
+// The usual LRN is computed by the max pooling after it, as that reads its cells.
+
+namespace marvin {
+
+inline void fuse_lrn(Graph& graph) {
+  graph.rewrite_each<Lrn>([](Lrn& lrn) {
+    auto* pooling = sole_consumer<Pooling>(lrn.out[0]);
+    lrn.is_left_to_pooling = pooling && pooling->mode == Pooling::Mode::Max && lrn.size == Lrn::kUsualSize &&
+                             pooling->window.stride[1] == 2 && PoolTiles::suits(pooling->window, lrn.norm().packs);
+  });
+}
+
+}  // namespace marvin
+
 // ==== rewrites/merge_groups.hpp ======================================================================================
 // cuDNN runs two groups slower than one convolution of twice the arithmetic, with zeros between the groups.
 
@@ -10689,6 +12543,52 @@ inline void narrow_data(Graph& graph) {
 
 }  // namespace marvin
 
+// ==== rewrites/split_concat.hpp ======================================================================================
+// A convolution of two joined tensors is the sum of a convolution of each. Where its output is narrower than they
+// are, as after a U-Net's skip, passing that sum on is cheaper than joining them.
+
+namespace marvin {
+
+// Takes its weights as an input.
+struct PartialConvolution : Linear {
+  Format target;
+
+  PartialConvolution(const Geometry& part, Format format) : target(std::move(format)) { geometry = part; }
+
+  void connect(Graph& /*graph*/) override { out[0]->set(target); }
+};
+
+inline void split_concat(Graph& graph) {
+  graph.rewrite_each<Convolution>([&](Convolution& conv) {
+    const Value* joined = conv.in[Linear::kData];
+    const auto* concat = producer_of<Concat>(joined);
+    if (!concat || concat->in.size() != 2 || joined->consumers.size() != 1 || conv.transposed || conv.group > 1) return;
+    Value* first = concat->in[0];
+    Value* second = concat->in[1];
+    if (lesser(first->pitch, second->pitch) < conv.out[0]->pitch ||
+        conv.out[0]->shape.positions() > joined->shape.positions())
+      return;
+
+    Value* weight = conv.in[Linear::kWeight];
+    const auto weights_of = [&](const Value* part, Index start) {
+      const Format format = Linear::filters(weight->shape.with(1, part->shape.channels()));
+      const auto place = [start, strides = format.strides(), end = start + part->shape.channels()](
+                             Index filter, Index channel, Index tap) {
+        return channel >= start && channel < end ? strides(filter, channel - start, tap) : Rearrange::kNowhere;
+      };
+      return graph.derive(conv, {weight}, Rearrange(format, place));
+    };
+    conv.geometry.in_channels = first->pitch;
+    conv.in[Linear::kAddend] = graph.derive(conv, {first, weights_of(first, 0), nullptr, nullptr},
+                                            PartialConvolution(conv.geometry, *conv.out[0]));
+    conv.geometry.in_channels = second->pitch;
+    conv.in[Linear::kData] = second;
+    conv.in[Linear::kWeight] = weights_of(second, first->shape.channels());
+  });
+}
+
+}  // namespace marvin
+
 // ==== rewrites/unfold_stem.hpp =======================================================================================
 // A first convolution on very few channels would multiply mostly padding. Gathering neighbouring cells into the
 // channels, and rearranging the filters to match, gives the same result from a shape that tensor cores like.
@@ -10697,9 +12597,6 @@ namespace marvin {
 
 // Packs a dense input, with the cells of a whole window as the channels of each output position.
 struct Unfold : Layer {
-  // Where the lanes of one pack come from, relative to the window's start. Padding lanes have -1.
-  using Offsets = Lanes<int, kLanes>;
-
   Window window;
 
   explicit Unfold(const Window& gathered) : window(gathered) {}
@@ -10711,40 +12608,10 @@ struct Unfold : Layer {
     out[0]->set(Format::packed({input.items(), input.channels() * window.taps.positions, window.output.shape()}));
   }
 
-  template <class T>
-  static MARVIN_HOST_DEVICE void gather(Cell cell, const Window& window, Index item_size, const Offsets* all_offsets,
-                                        const Point* taps, const T* x, PackOut y) {
-    const Point out = window.output.point(cell.row);
-    const Point start{0, {window.start(out, 0), window.start(out, 1), window.start(out, 2)}};
-    Offsets offsets = all_offsets[cell.column];
-    MARVIN_UNROLL
-    for (int axis = 0; axis < kAxes; ++axis) {
-      if (start.at[axis] >= 0 && start.at[axis] + window.taps.size[axis] <= window.input.size[axis]) continue;
-      MARVIN_EACH_LANE(lane) {
-        if (!window.input.holds(axis, start.at[axis] + taps[cell.column * kLanes + lane].at[axis])) offsets[lane] = -1;
-      }
-    }
-    x += out.item * item_size + window.input.row(start);
-    Pack values;
-    MARVIN_EACH_LANE(lane) values[lane] = offsets[lane] >= 0 ? static_cast<ComputeT>(x[offsets[lane]]) : 0;
-    y.put(cell, values);
-  }
-
   void forward(Steps& steps) override {
-    const Index channels = in[0]->shape.channels();
-    std::vector<Point> taps(out[0]->pitch);
-    std::vector<int> offsets(out[0]->pitch, -1);
-    for (Index lane = 0; lane < out[0]->shape.channels(); ++lane) {
-      taps[lane] = window.taps.point(lane / channels);
-      taps[lane].item = lane % channels;
-      offsets[lane] = static_cast<int>(window.input.row(taps[lane]));
-    }
-    Value* offset_table = steps.graph.table(offsets);
-    Value* tap_table = steps.graph.table(taps);
     const Index size = in[0]->shape.item_size();
-    in[0]->element == kStorage
-        ? steps.each<gather<StorageT>>(out[0]->packs(), window, size, offset_table, tap_table, in[0], out[0])
-        : steps.each<gather<ComputeT>>(out[0]->packs(), window, size, offset_table, tap_table, in[0], out[0]);
+    Unfolding(window, {.element = in[0]->element, .stored_size = size, .size = size, .is_checked = false}, {})
+        .add_step(steps, nullptr, nullptr, in[0], nullptr, nullptr, out[0], "");
   }
 };
 
@@ -10766,13 +12633,12 @@ inline void unfold_stems(Graph& graph) {
     const Window window = conv.geometry.window;
     const Shape input = conv.in[Linear::kData]->shape;
     if (!convert || convert->in[0]->needs_gradient || conv.transposed || conv.group > 1 || window.is_dilated()) return;
-    if (input.channels() > kLanes / 2 || input.item_size() > INT32_MAX || window.taps.positions == 1) return;
+    if (input.channels() > kLanes / 2 || input.item_size() > INT32_MAX / 2 || window.taps.positions == 1) return;
 
     // The libraries want many channels. Ours read the input once whatever the taps, so they want few bytes.
-    // Neither matters for a small batch, which is fastest as one matrix product.
-    const bool small = conv.geometry.out_rows() < 1 << 16;
-    const bool direct = direct::is_available(graph.model.device) && !small;
+    const bool direct = hopper::is_available(graph.model.device);
     const Shape cells = cells_to_unfold(window, input.channels(), direct ? kLanes : 6 * kLanes);
+    if (cells[0] + cells[1] + cells[2] > Unfolding::kMostTaps) return;
     Shape taps(kAxes);
     Shape positions(kAxes);
     for (int axis = 0; axis < kAxes; ++axis) {
@@ -10798,6 +12664,19 @@ inline void unfold_stems(Graph& graph) {
   });
 }
 
+// A batch that is only read to be unfolded is gathered that way.
+inline void unfold_data(Graph& graph) {
+  graph.rewrite_each<DataLayer>([](DataLayer& data) {
+    for (std::size_t i = 0; i < data.out.size(); ++i) {
+      auto* unfold = data.out[i] ? sole_consumer<Unfold>(data.out[i]) : nullptr;
+      if (!unfold || !Unfolding::can_read(data.gathers[i])) continue;
+      data.unfolded[i] = unfold->window;
+      data.out[i]->set(*unfold->out[0]);
+      bypass(*unfold, data.out[i]);
+    }
+  });
+}
+
 }  // namespace marvin
 
 // ==== rewrites/rewrites.hpp ==========================================================================================
@@ -10810,12 +12689,60 @@ inline void rewrite(Graph& graph) {
   if (!graph.model.options.fuse) return;
   drop_idle_dropout(graph);
   fold_normalization(graph);
+  split_concat(graph);
   fuse_residual(graph);
   fuse_relu(graph);
+  fuse_lrn(graph);
   merge_groups(graph);
   unfold_stems(graph);
+  unfold_data(graph);
   narrow_data(graph);
 }
+
+}  // namespace marvin
+
+// ==== steps/update_exchange.hpp ======================================================================================
+// The steps that add up the losses and gradients of all ranks. Each waits only for its own, so backward runs on.
+
+namespace marvin {
+
+class Exchange {
+ public:
+  explicit Exchange(Steps& steps) : steps_(steps) {}
+
+  // Memory for a gradient in ComputeT. Neighbours share a bucket, since an all-reduce has a fixed cost.
+  Value* gradient(const Format& format) {
+    constexpr Index kBucketBytes = 32 << 20;
+    if (buckets_.empty() || buckets_.back()->bytes() + format.bytes() > kBucketBytes)
+      buckets_.push_back(steps_.graph.lasting(Format::dense({0}, kCompute)));
+    Value* bucket = buckets_.back();
+    const Index offset = bucket->bytes();
+    bucket->shape = {round_up(offset + format.bytes(), Device::kAlignment) / about(kCompute).size};
+    return steps_.graph.part_of(bucket, format, offset);
+  }
+
+  // In the order in which backward finishes them.
+  void add_steps() {
+    Value* turn = steps_.graph.lasting(Format::array<char>(1));
+    steps_.begin(nullptr, "all-reduce");
+    for (const Meter& meter : steps_.graph.meters) add_step(meter.tally, Element::Double, turn);
+    for (auto bucket = buckets_.rbegin(); bucket != buckets_.rend(); ++bucket) add_step(*bucket, kCompute, turn);
+  }
+
+ private:
+  // All write `turn`, which keeps them in one order on every rank.
+  void add_step(Value* value, Element element, Value* turn) {
+    steps_.also_writes(value);
+    steps_.also_writes(turn);
+    Step& step = steps_.add([ranks = &steps_.graph.model.ranks(), value, element](const Queue& queue) {
+      ranks->sum(queue, value->address(), value->bytes() / about(element).size, element);
+    });
+    step.is_collective = true;
+  }
+
+  Steps& steps_;
+  std::vector<Value*> buckets_;
+};
 
 }  // namespace marvin
 
@@ -10907,7 +12834,7 @@ struct Progress {
   Index good_in_a_row = 0;
   Index skipped_in_a_row = 0;
   Index skipped = 0;
-  Index dry = 0;  // Nonzero while the starting loss scale is sought: nothing is updated.
+  Index dry = 0;  // Nonzero in a dry pass: nothing is updated.
 };
 
 inline Value* progress_of(Model& model) { return model.shared("state/progress", Format::array<Progress>(1)); }
@@ -10945,6 +12872,7 @@ class Update {
     ComputeT rate;
     ComputeT correction;
     ComputeT gradient_factor;
+    bool losses_are_finite;
     bool applies;
   };
 
@@ -10954,7 +12882,9 @@ class Update {
 
   static MARVIN_HOST_DEVICE void plan(Index /*i*/, const Schedule& schedule, const Optimizer& optimizer,
                                       const Index* milestones, Index milestone_count, const Progress* progress,
-                                      Verdict* verdict) {
+                                      const Tally* const* tallies, Index tally_count, Verdict* verdict) {
+    verdict->losses_are_finite = true;
+    for (Index i = 0; i < tally_count; ++i) verdict->losses_are_finite &= is_finite(tallies[i]->loss);
     const auto t = static_cast<double>(progress->updates + 1);
     verdict->rate = static_cast<ComputeT>(schedule.rate(progress->iteration, milestones, milestone_count));
     verdict->correction = static_cast<ComputeT>(optimizer.is_adam() ? std::sqrt(1 - std::pow(optimizer.momentum2, t)) /
@@ -10978,13 +12908,14 @@ class Update {
     constexpr Index kGoodStepsBeforeGrowth = 2000;
     constexpr ComputeT kLargestScale = 0x1p30;
     const ComputeT norm = std::sqrt(sum.total[0]) / *scale;
-    const bool finite = is_finite(norm);
+    const bool finite = verdict->losses_are_finite && is_finite(norm);
     verdict->applies = finite && !progress->dry;
     verdict->gradient_factor = (clip > 0 && norm > clip ? clip / norm : 1) / *scale;
     ++progress->iteration;
     progress->updates += verdict->applies;
     progress->skipped += !finite;
     progress->skipped_in_a_row = finite ? 0 : progress->skipped_in_a_row + 1;
+    if (!verdict->losses_are_finite) return;  // The scale is not at fault, and bad items must not wear it down.
     progress->good_in_a_row = finite ? (progress->good_in_a_row + 1) % kGoodStepsBeforeGrowth : 0;
     if (kScalesLoss && progress->good_in_a_row == 0)
       *scale = finite ? lesser(*scale * 2, +kLargestScale) : greater(*scale / 2, 1 / kLargestScale);
@@ -11011,24 +12942,28 @@ class Update {
     if (chunk.copy) store_pack(chunk.copy, pack, w);
   }
 
-  // Adds the steps that end each batch: a parameter with several uses or batches gets their sum, in ComputeT.
+  // Adds the steps that end each batch: a parameter with several uses, batches or ranks gets their sum, in ComputeT.
   Update(Steps& steps, const TrainSettings& settings) : steps_(steps), settings_(settings), model_(steps.graph.model) {
     std::map<const Parameter*, std::vector<Value*>> gradients;
     for (const Value& use : steps.graph.values) {
       if (use.parameter && use.gradient) gradients[use.parameter].push_back(use.gradient);
     }
+    const Index ranks = model_.ranks().count;
+    if (ranks > 1) exchange_.emplace(steps);
     steps.begin(nullptr, "gradient sum");
     for (auto& [key, parameter] : model_.parameters) {
       const std::vector<Value*>& parts = gradients[&parameter];
       parameter.trained &= !parameter.statistic || !parts.empty();
       if (!parameter.trained) continue;
-      const bool sums = parts.size() != 1 || settings.train_iter > 1;
-      Value* total = sums ? steps.graph.lasting(parameter.master) : parts.front();
+      const bool sums = parts.size() != 1 || settings.train_iter * ranks > 1;
+      Value* total = exchange_ ? exchange_->gradient(parameter.master)
+                     : sums    ? steps.graph.lasting(parameter.master)
+                               : parts.front();
       for (std::size_t i = 0; sums && i < parts.size(); ++i) steps.each<add>({total->stored_count()}, parts[i], total);
       const bool has_second = settings.optimizer.has_second_state() && !parameter.statistic;
       targets_.push_back({&parameter, total, solver_state(model_, parameter, 1),
                           has_second ? solver_state(model_, parameter, 2) : nullptr, sums,
-                          std::ssize(parts) * settings.train_iter});
+                          std::ssize(parts) * settings.train_iter * ranks});
     }
     if (targets_.empty())
       fail(printable(model_.file.path()),
@@ -11040,9 +12975,11 @@ class Update {
     Graph& graph = steps_.graph;
     Value* verdict = graph.lasting(Format::array<Verdict>(1));
     Value* planned = settings_.milestones.empty() ? nullptr : graph.table(settings_.milestones);
+    if (exchange_) exchange_->add_steps();
     steps_.begin(nullptr, "learning rate");
+    for (const Meter& meter : graph.meters) steps_.also_reads(meter.tally);
     steps_.each<plan>({1}, settings_.schedule, settings_.optimizer, planned, std::ssize(settings_.milestones),
-                      progress_of(model_), verdict);
+                      progress_of(model_), table_of_tallies(), std::ssize(graph.meters), verdict);
 
     steps_.begin(nullptr, "gradient check");
     Value* all = table_of(targets_);
@@ -11109,10 +13046,19 @@ class Update {
     });
   }
 
+  Value* table_of_tallies() const {
+    return steps_.graph.table<const Tally*>(std::ssize(steps_.graph.meters), [meters = steps_.graph.meters] {
+      std::vector<const Tally*> tallies(meters.size());
+      for (std::size_t i = 0; i < meters.size(); ++i) tallies[i] = meters[i].tally->data<Tally>();
+      return tallies;
+    });
+  }
+
   Steps& steps_;
   const TrainSettings& settings_;
   Model& model_;
   std::vector<Target> targets_;
+  std::optional<Exchange> exchange_;
 };
 
 }  // namespace marvin
@@ -11125,22 +13071,12 @@ namespace marvin {
 class Program {
  public:
   // With `training`, an iteration is train_iter batches and an update. Otherwise it is one batch.
+  // It may set the model's data_budget to 0, and programs that were planned before but not loaded are then void.
   Program(Model& model, const Goal& goal, const TrainSettings* training = nullptr)
-      : model_(model), graph_(GraphBuilder(model, goal).build()), batches_(training ? training->train_iter : 1) {
-    rewrite(*graph_);
-    Steps steps(*graph_);
-    steps.train_iter = batches_;
-    add_forward(steps, true);
-    preparation_ = std::exchange(steps.list, {});
-    add_forward(steps, false);
-    if (training) add_backward(steps);
-    steps.begin(nullptr, "clock");
-    steps.each<tick>({1}, graph_->clock());
-    std::optional<Update> update;
-    if (training) update.emplace(steps, *training);
-    batch_steps_ = steps.list.size();
-    if (update) update->add_steps();
-    steps_ = std::move(steps.list);
+      : model_(model), goal_(goal), training_(training), batches_(training ? training->train_iter : 1) {
+    plan();
+    if (model.data_budget == 0 || !model.device.is_gpu()) return;
+    if (footprint({this}).bytes() + workspace_allowance(model) > model.room() && give_up_resident_data()) plan();
   }
 
   Program(const Program&) = delete;
@@ -11158,7 +13094,7 @@ class Program {
   // The data set whose end ends a test, if there is any.
   const Source* driver() const { return graph_->sources.empty() ? nullptr : &graph_->sources.front(); }
 
-  Index arena_bytes() const { return ArenaPlan(steps_).bytes(); }
+  Index arena_bytes() const { return plan_arena(steps_).bytes(); }
 
   // All the device memory that it needs, with the parameters and the solver's state.
   Index bytes_without_data() const {
@@ -11175,21 +13111,23 @@ class Program {
   static Index load(const std::vector<Program*>& programs) {
     Model& model = programs.front()->model_;
     model.device.select();
-    Index bytes = 0;
-    for (Program* program : programs) {
-      choose_plans(*program->graph_, program->steps_);
-      bytes = greater(bytes, program->arena_bytes());
-    }
+    const Footprint bare = footprint(programs);
+    check_fit(programs, bare);  // Timing plans takes long, and memory too.
+    for (Program* program : programs) choose_plans(*program->graph_, program->steps_);
+    Footprint whole = footprint(programs);
+    whole.workspace = whole.arena - bare.arena;
+    check_fit(programs, whole);
     model.allocate();
-    const Memory arena = model.device.allocate(bytes);
+    const Memory arena = model.device.allocate(whole.arena);
     for (Program* program : programs) program->place(arena);
-    return bytes;
+    return whole.arena;
   }
 
   // Returns as soon as the work is sent.
   void run(Index iterations = 1) {
     prepare();
-    if (batches_ > 1 || !graph_->feeds.empty()) {
+    // NCCL needs all ranks to record the same graphs, and one may stream data that another has room for.
+    if (batches_ > 1 || !graph_->feeds.empty() || (training_ && model_.ranks().count > 1)) {
       for (Index i = 0; i < iterations; ++i) run_by_batch();
       return;
     }
@@ -11212,6 +13150,69 @@ class Program {
   }
 
  private:
+  void plan() {
+    graph_ = GraphBuilder(model_, goal_).build();
+    rewrite(*graph_);
+    Steps steps(*graph_);
+    steps.train_iter = batches_;
+    add_forward(steps, true);
+    preparation_ = std::exchange(steps.list, {});
+    add_forward(steps, false);
+    if (training_) add_backward(steps);
+    steps.begin(nullptr, "clock");
+    steps.each<tick>({1}, graph_->clock());
+    std::optional<Update> update;
+    if (training_) update.emplace(steps, *training_);
+    const std::size_t batch_steps = steps.list.size();
+    if (update) update->add_steps();
+    steps_ = std::move(steps.list);
+    update_steps_ = steps_.size() - batch_steps;
+    // NCCL's launches are not ours to let the next kernel overlap.
+    for (std::size_t i = batch_steps; i < steps_.size(); ++i) steps_[i].awaits_inputs &= model_.ranks().count == 1;
+  }
+
+  // From here on, data sets stream, which leaves their room to the net. False if that frees nothing.
+  bool give_up_resident_data() {
+    bool frees = false;
+    for (auto& [key, value] : model_.shared_values()) {
+      if (key.starts_with("data/") && !value.start) frees |= std::exchange(value.lasting, false);
+    }
+    if (frees) model_.data_budget = 0;
+    return frees;
+  }
+
+  static Footprint footprint(const std::vector<Program*>& programs) {
+    Model& model = programs.front()->model_;
+    Footprint total;
+    for (const Program* program : programs) {
+      total.arena = greater(total.arena, program->arena_bytes());
+      for (const Value& value : program->graph_->values) total.add(model.device, value);
+    }
+    for (const Value* value : model.lasting_values()) total.add(model.device, *value);
+    // Weights pass through the device on their way to a file. A run must not find that out at its first snapshot.
+    Index staged = 0;
+    for (const auto& [key, parameter] : model.parameters) staged = greater(staged, parameter.master.bytes());
+    total.lasting += staged;
+    return total;
+  }
+
+  static void check_fit(const std::vector<Program*>& programs, const Footprint& needed) {
+    Model& model = programs.front()->model_;
+    Index batch = 1;
+    for (const Program* program : programs) {
+      for (const Source& source : program->graph_->sources) batch = greater(batch, source.batch_size);
+    }
+    require_room(model, needed, batch, [&](Model& trial) {
+      for (const Program* program : programs) GraphBuilder(trial, program->goal_).build();
+      for (auto& [key, parameter] : trial.parameters) parameter.loaded = model.parameters.at(key).loaded;
+      std::deque<Program> smaller;
+      std::vector<Program*> all(programs.size());
+      for (std::size_t i = 0; i < all.size(); ++i)
+        all[i] = &smaller.emplace_back(trial, programs[i]->goal_, programs[i]->training_);
+      return footprint(all);
+    });
+  }
+
   void add_forward(Steps& steps, bool constants) const {
     for (const auto& layer : graph_->layers) {
       if (constants != (!layer->out.empty() && layer->out[0] && layer->out[0]->constant)) continue;
@@ -11238,12 +13239,12 @@ class Program {
   void place(const Memory& arena) {
     arena_ = arena;
     for (Value& value : graph_->values) value.allocate(model_.device);
-    ArenaPlan(steps_).place(arena.get());
+    plan_arena(steps_).place(arena.get());
     for (const Step& step : preparation_) step.set_pointers();
     for (const Step& step : steps_) {
       step.set_pointers();
-      // The libraries load their kernels on first use, which is not safe while a graph is being recorded.
-      if (step.convolution && model_.device.is_gpu()) step.launch({&model_.device});
+      // The libraries load kernels and open connections on first use, which is not safe while a graph is recorded.
+      if ((step.convolution || step.is_collective) && model_.device.is_gpu()) step.launch({&model_.device});
     }
   }
 
@@ -11263,7 +13264,7 @@ class Program {
 
   void run_leading_batches() {
     for (Index batch = 1; batch < batches_; ++batch)
-      with_feeds([&] { replay(std::span(steps_).first(batch_steps_), 1); });
+      with_feeds([&] { replay(std::span(steps_).first(steps_.size() - update_steps_), 1); });
   }
 
   void run_by_batch() {
@@ -11282,7 +13283,11 @@ class Program {
       std::vector<CudaGraph::Task> tasks;
       for (Index i = 0; i < repeats * std::ssize(steps); ++i) {
         const Step& step = steps[i % steps.size()];
-        tasks.push_back({step.launch, hazards.add(step), step.awaits_inputs});
+        std::vector<int> after = hazards.add(step);
+        const bool settled =
+            step.convolution &&
+            (after.empty() || !step.convolution->weights_come_from(steps[after.front() % steps.size()]));
+        tasks.push_back({step.launch, after, step.awaits_inputs, settled});
       }
       recorded = graphs_.try_emplace({steps.size(), repeats}, model_.device, tasks).first;
     }
@@ -11290,11 +13295,13 @@ class Program {
   }
 
   Model& model_;
+  Goal goal_;
+  const TrainSettings* training_;
   std::unique_ptr<Graph> graph_;
   Index batches_;
   std::vector<Step> preparation_;  // Run again only when the weights have changed.
   std::vector<Step> steps_;
-  std::size_t batch_steps_ = 0;  // The update follows them.
+  std::size_t update_steps_ = 0;  // They come last.
   Index prepared_for_ = -1;
   Memory arena_;
   std::map<std::pair<std::size_t, Index>, CudaGraph> graphs_;
@@ -11806,14 +13813,22 @@ class Terminal : public Console {
     for (const auto& [number, action] : replaced_) ::sigaction(number, &action, nullptr);
   }
 
-  // From here on, the first Ctrl-C or SIGTERM asks the work to stop, and the second kills it.
+  // From here on, Ctrl-C, SIGTERM, a closed terminal or a closed pipe asks the work to stop. Only a second Ctrl-C
+  // kills it: `timeout` and job schedulers send theirs more than once.
   void catch_signals() {
     signalled_ = 0;
     struct sigaction action{};
-    action.sa_handler = [](int number) { signalled_ = number; };
-    action.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
-    for (const int number : {SIGINT, SIGTERM}) ::sigaction(number, &action, &replaced_[number]);
+    action.sa_handler = [](int number) { signalled_ = signalled_ == 0 ? number : signalled_.load(); };
+    for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGPIPE}) {
+      ::sigaction(number, nullptr, &replaced_[number]);
+      if (number == SIGHUP && replaced_[number].sa_handler == SIG_IGN) continue;  // As nohup asks.
+      action.sa_flags = static_cast<int>(SA_RESTART | (number == SIGINT ? SA_RESETHAND : 0));
+      ::sigaction(number, &action, nullptr);
+    }
   }
+
+  // For the ranks after the first, which would only repeat it.
+  void mute() { muted_ = true, interactive_ = false; }
 
   int signal_number() const { return replaced_.empty() ? 0 : signalled_.load(); }
   bool stop_requested() override { return signal_number() != 0; }
@@ -11853,6 +13868,7 @@ class Terminal : public Console {
   }
 
   void print(std::FILE* stream, const std::string& content) {
+    if (muted_) return;
     erase_bar();
     std::fwrite(content.data(), 1, content.size(), stream);
     std::fflush(stream);
@@ -11873,6 +13889,7 @@ class Terminal : public Console {
   static inline std::atomic<int> signalled_{0};
   std::map<int, struct sigaction> replaced_;
   bool interactive_ = ::isatty(STDERR_FILENO) != 0;
+  bool muted_ = false;
   bool mid_line_ = false;
   std::string task_;
   std::string bar_;
@@ -11904,6 +13921,7 @@ inline Index whole_number(const std::string& digits, const std::string& what, In
 struct Arguments {
   std::shared_ptr<Terminal> terminal = std::make_shared<Terminal>();
   Options options{.console = terminal};
+  Names words{};  // All that follow the command.
   Names operands{};
   Names flags{};  // Those that were given.
   Phase phase = Training;
@@ -11976,6 +13994,7 @@ inline const std::vector<Flag>& all_flags() {
 
 // `allowed` names the flags that this command takes.
 inline void parse(const Names& words, const Names& allowed, Arguments& arguments) {
+  arguments.words = words;
   for (auto word = words.begin(); word != words.end(); ++word) {
     if (!word->starts_with("--")) {
       arguments.operands.push_back(*word);
@@ -12040,6 +14059,169 @@ inline int activate(Arguments& arguments) {
 
 }  // namespace marvin::cli
 
+// ==== cli/doctor_command.hpp =========================================================================================
+// marvin doctor: what this build has and finds, whether it computes correctly, and what to fix.
+
+#ifdef MARVIN_NCCL
+#include <nccl.h>
+#endif
+
+namespace marvin::cli {
+
+inline std::string cuda_version_text(int number) { return text(number / 1000, '.', number % 1000 / 10); }
+
+inline std::string version() {
+  return text("marvin ", kVersion, " (StorageT=", about(kStorage).name, " ComputeT=", about(kCompute).name, ", CUDA ",
+              cuda_version_text(CUDART_VERSION), ", cuDNN ", cudnnGetVersion(), ")\n");
+}
+
+// The first plan that builds. If none does, the last one's error says why.
+inline Plan first_plan(const Engine& engine, const Device& device, const Problem& problem) {
+  std::string reason = "it offers no plan";
+  for (const Engine::Draft& draft : engine.propose(device, problem, {})) {
+    try {
+      return draft();
+    } catch (const Error& error) {
+      reason = error.what();
+    }
+  }
+  fail(reason);
+}
+
+// On -1, 0 and 1, whose sums are exact in every precision.
+inline void compare_with_cpu(const Engine& engine, const Device& device, Index window) {
+  const Problem problem{
+      {2, 16, 16, 1, WindowSettings{.size = {window}}.over({8, 8, 8}, WindowSettings::Sizing::RoundDown)}};
+  const Index inputs = problem.in_rows() * problem.in_channels;
+  const Index given = inputs + problem.out_channels * problem.filter_size();
+  const Index count = given + problem.result_count();
+  const Index bytes = count * Index{sizeof(StorageT)};
+  const auto operands = [&](const Memory& memory) {
+    auto* numbers = reinterpret_cast<StorageT*>(memory.get());
+    return Operands{.x = numbers, .w = numbers + inputs, .y = numbers + given};
+  };
+  const Memory expected = Device().allocate(bytes);
+  const Memory found = Device().allocate(bytes);
+  const Memory there = device.allocate(bytes);
+  for (Index i = 0; i < given; ++i) operands(expected).x[i] = narrow(static_cast<ComputeT>(Random{}.below(3, i) - 1));
+  device.copy(there.get(), expected.get(), bytes);
+  const Plan plan = first_plan(engine, device, problem);
+  const Memory workspace = device.allocate(plan.workspace);
+  plan.run({&device}, operands(there), workspace.get());
+  device.copy(found.get(), there.get(), bytes);
+
+  const Operands on_host = operands(expected);
+  cpu::Convolver(problem, on_host).run();
+  const auto agree = [](StorageT a, StorageT b) { return std::abs(widen(a) - widen(b)) < 0.01; };
+  if (!std::equal(on_host.y, on_host.y + problem.result_count(), operands(found).y, agree))
+    fail("its result differs from the CPU's");
+}
+
+class Doctor {
+ public:
+  explicit Doctor(Console& console) : console_(console) {}
+
+  int run() {
+    console_.result(version() + '\n');
+    list_libraries();
+    examine(cudnn::check_library);
+    examine([&] { check_driver(); });
+    try_engine(reference::kEngine, Device(), 3, "The compiler is at fault: build with another");
+    int count = 0;
+    examine([&] { count = gpu_count(); });
+    for (int id = 0; id < count; ++id) examine([&] { try_card(Device(id)); });
+    if (count == 0) line("GPU", "none, so commands run on the CPU. " + why_no_gpu());
+    console_.result(faults_.empty() ? "\nNothing to fix.\n" : "\nTo fix:\n- " + join(faults_, "\n- ") + '\n');
+    return faults_.empty() ? 0 : 1;
+  }
+
+ private:
+  static int driver_version() {
+    int version = 0;
+    check(cudaDriverGetVersion(&version), "asking for the driver's version");
+    return version;
+  }
+
+  static std::string why_no_gpu() {
+#ifdef __CUDACC__
+    return driver_version() == 0 ? "To use a card, install NVIDIA's driver; in Docker, pass --gpus all."
+                                 : "If there is a card, see that nvidia-smi and CUDA_VISIBLE_DEVICES show it.";
+#else
+    return "To use a card, build without --cpu-only.";
+#endif
+  }
+
+  void line(const std::string& subject, const std::string& finding) {
+    console_.result(text(std::left, std::setw(10), subject, finding, '\n'));
+  }
+
+  void library(const char* name, Index built, Index loaded, const char* function) {
+    Dl_info found{};
+    ::dladdr(::dlsym(RTLD_DEFAULT, function), &found);
+    line(name, text("built with ", cudnn::version_text(built), ", loaded ", cudnn::version_text(loaded),
+                    found.dli_fname ? " from " + printable(found.dli_fname) : ""));
+  }
+
+  void list_libraries() {
+    line("CUDA", "built with " + cuda_version_text(CUDART_VERSION));
+    library("cuBLASLt", CUBLAS_VERSION, static_cast<Index>(cublasLtGetVersion()), "cublasLtGetVersion");
+    library("cuDNN", CUDNN_VERSION, cudnn::loaded_version(), "cudnnGetVersion");
+#ifdef MARVIN_NCCL
+    int nccl = 0;
+    ncclGetVersion(&nccl);
+    library("NCCL", NCCL_VERSION_CODE, nccl, "ncclGetVersion");
+#else
+    line("NCCL", "not built in, so training takes one GPU");
+#endif
+  }
+
+  void check_driver() {
+    const int driver = driver_version();
+    line("Driver", driver == 0 ? "none" : "for CUDA " + cuda_version_text(driver));
+    if (driver > 0 && driver / 1000 < CUDART_VERSION / 1000) {
+      fail("the driver is for CUDA ", cuda_version_text(driver), ", but this was built with CUDA ",
+           cuda_version_text(CUDART_VERSION),
+           ": update the driver, or point CUDA_HOME at an older toolkit and build again");
+    }
+  }
+
+  void try_card(const Device& device) {
+    const cudaDeviceProp& card = device.properties();
+    const std::string architecture = text(card.major, card.minor);
+    line(text("GPU ", device.id()), text(card.name, ", sm_", architecture, ", ", bytes_text(device.free_bytes()),
+                                         " of ", bytes_text(static_cast<Index>(card.totalGlobalMem)), " free"));
+    try_engine(reference::kEngine, device, 3, "Build for this card: ./compile.sh --arch " + architecture);
+    const std::string fix = "Build with libraries that belong together: ./compile.sh --fetch-toolkit";
+    try_engine(cudnn::kEngine, device, 3, fix);
+    try_engine(cublas::kEngine, device, 1, fix);
+  }
+
+  void try_engine(const Engine& engine, const Device& device, Index window, const std::string& fix) {
+    const std::string what = text("a convolution by the ", engine.name, " engine on the ", device.name());
+    try {
+      compare_with_cpu(engine, device, window);
+      line("Checked", what);
+    } catch (const Error& error) {
+      faults_.push_back(text(what, " failed: ", error.what(), ". ", fix));
+    }
+  }
+
+  void examine(const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const Error& error) {
+      faults_.emplace_back(error.what());
+    }
+  }
+
+  Console& console_;
+  Names faults_;
+};
+
+inline int doctor(Arguments& arguments) { return Doctor(*arguments.terminal).run(); }
+
+}  // namespace marvin::cli
+
 // ==== cli/label_shapes.hpp ===========================================================================================
 // With --shape, the labels that were left out get the shapes that their losses need.
 
@@ -12093,147 +14275,6 @@ inline Options with_label_shapes(const std::string& net_file, Options options, P
     }
   }
   return options;
-}
-
-}  // namespace marvin::cli
-
-// ==== cli/info_command.hpp ===========================================================================================
-// marvin info: a net's shapes, parameters, FLOPs and memory, or the records of a file. Nothing is allocated or run.
-
-namespace marvin::cli {
-
-// Columns from `first_number` on are aligned to the right.
-inline std::string aligned(const std::vector<Names>& rows, std::size_t first_number) {
-  std::vector<std::size_t> widths(rows.front().size());
-  for (const Names& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = greater(widths[i], row[i].size());
-  }
-  std::string table;
-  for (Names row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i)
-      row[i].insert(i < first_number ? row[i].size() : 0, widths[i] - row[i].size(), ' ');
-    table += join(row, "  ") + '\n';
-  }
-  return table;
-}
-
-inline std::string records_page(const std::string& path) {
-  std::vector<Names> rows{{"record", "type", "shape", "numbers"}};
-  Index numbers = 0;
-  for (const Record& record : read_records(path)) {
-    rows.push_back({record.name.empty() ? "(unnamed)" : printable(record.name), about(record.element).name,
-                    text(record.shape), text(record.shape.count())});
-    numbers += record.shape.count();
-  }
-  return text(aligned(rows, 3), "\nrecords: ", rows.size() - 1, "\nnumbers: ", numbers, '\n');
-}
-
-// Tensors start with a type's number and its size in four bytes, and no text holds a zero byte.
-inline bool holds_tensors(const std::string& path) {
-  const MappedFile file(path);
-  return file.bytes().substr(0, 16).find('\0') != std::string_view::npos || path.ends_with(".tensor") ||
-         path.ends_with(".marvin") || path.ends_with(".npy");
-}
-
-class NetSummary {
- public:
-  NetSummary(const std::string& path, Options options) : path_(path), options_(std::move(options)) {
-    const NetFile file(path, options_);
-    options_.console = std::make_shared<Console>();  // The file's warnings have been given.
-    options_.overrides.insert(options_.overrides.begin(), "train.path=unused");
-    const bool trains = has_data(file, Training);
-    if (trains) add_phase(file, Training);
-    if (!trains || has_data(file, Testing)) add_phase(file, Testing);
-  }
-
-  std::string page() const {
-    Index parameters = 0;
-    for (const auto& [layer, count] : parameters_) parameters += count;
-    return text(aligned(rows_, 3), "\nparameters: ", parameters, '\n', totals_);
-  }
-
- private:
-  // A shape for a response that only the other phase has is no mistake.
-  Options options_for(const NetFile& file, Phase phase) const {
-    Options options = options_;
-    std::erase_if(options.shapes, [&](const auto& given) {
-      std::array<bool, 2> served{};
-      for (const LayerEntry& entry : file.layers()) {
-        if (entry.is_data() && contains(entry.out, given.first)) served[entry.runs_in(phase)] = true;
-      }
-      return served[false] && !served[true];
-    });
-    return with_label_shapes(path_, options, phase);
-  }
-
-  void add_phase(const NetFile& file, Phase phase) {
-    const char* name = phase == Training ? "training" : "testing";
-    const Options options = options_for(file, phase);
-    Model model(path_, options);
-    const std::unique_ptr<Graph> graph = GraphBuilder(model, {.phase = phase, .every_layer = true}).build();
-    const double flops = add_layers(*graph);
-    const auto learns = [](const auto& entry) { return entry.second.trained && !entry.second.statistic; };
-    if (phase == Training &&
-        (graph->meters.empty() || std::none_of(model.parameters.begin(), model.parameters.end(), learns)))
-      return;
-    totals_ += text(name, ": ", fixed_text(flops, 0), " FLOPs in a forward pass, ", bytes_text(memory(options, phase)),
-                    " of memory without the data set and the libraries' workspace\n");
-  }
-
-  // Lists the layers that the other phase has not, and returns the FLOPs of all.
-  double add_layers(const Graph& graph) {
-    std::map<int, Index> counts;
-    for (const auto& [key, parameter] : graph.model.parameters)
-      counts[parameter.layer->index] += parameter.statistic ? 0 : parameter.file_shape.count();
-    double flops = 0;
-    for (const auto& owned : graph.layers) {
-      const Layer& layer = *owned;
-      const LayerEntry& entry = *layer.entry;
-      const std::unique_ptr<Layer> fresh = entry.type->make();
-      if (const Layer& plain = *fresh; typeid(layer) != typeid(plain)) continue;  // A helper of the planner's.
-      flops += layer.flops();
-      if (!listed_.emplace(entry.index, layer.share).second) continue;
-      Names outputs;
-      for (const Value* output : layer.out) {
-        if (output) outputs.push_back(text(printable(output->name), ' ', output->shape));
-      }
-      const bool is_first = parameters_.emplace(entry.index, counts[entry.index]).second;
-      rows_.push_back({printable(entry.name), entry.type_name, join(outputs), text(is_first ? counts[entry.index] : 0),
-                       fixed_text(layer.flops(), 0)});
-    }
-    return flops;
-  }
-
-  Index memory(const Options& options, Phase phase) const {
-    Model model(path_, options);
-    Goal goal{.phase = phase};
-    if (phase == Training) {
-      auto settings = model.file.block<TrainSettings>("train");
-      return Program(model, goal, &settings).bytes_without_data();
-    }
-    if (!GraphBuilder(model, goal).has_losses()) goal.kept = GraphBuilder(model, goal).ends();
-    GraphBuilder(model, goal).build();
-    for (auto& [key, parameter] : model.parameters) parameter.loaded = true;
-    return Program(model, goal).bytes_without_data();
-  }
-
-  std::string path_;
-  Options options_;
-  std::vector<Names> rows_{{"layer", "type", "output", "parameters", "FLOPs"}};
-  std::set<std::pair<int, int>> listed_;
-  std::map<int, Index> parameters_;  // By layer.
-  std::string totals_;
-};
-
-inline int info(Arguments& arguments) {
-  const std::string path = arguments.operand(0);
-  try {
-    arguments.terminal->result(holds_tensors(path) ? records_page(path) : NetSummary(path, arguments.options).page());
-  } catch (const Error& error) {
-    if (std::string_view(error.what()).find(": cannot open ") == std::string_view::npos) throw;
-    fail(error.what(), ". With --shape RESPONSE=N,C,.. no data files are needed");
-  }
-  return 0;
 }
 
 }  // namespace marvin::cli
@@ -12305,6 +14346,199 @@ inline int layers(Arguments& arguments) {
 
 }  // namespace marvin::cli
 
+// ==== cli/net_json.hpp ===============================================================================================
+// A phase of a net as JSON, with every default and shape filled in, so that other programs need no parser of net files.
+
+namespace marvin::cli {
+
+// False for the helpers that the planner adds.
+inline bool is_in_net_file(const Layer& layer) {
+  const std::unique_ptr<Layer> fresh = layer.entry->type->make();
+  const Layer& plain = *fresh;
+  return typeid(layer) == typeid(plain);
+}
+
+inline std::string layer_json(const Layer& layer, const Model& model) {
+  const LayerEntry& entry = *layer.entry;
+  const std::size_t shares = entry.type->outputs == LayerType::Outputs::Each ? entry.out.size() : 1;
+  const std::size_t each = entry.in.size() / shares;
+  Names inputs;
+  for (std::size_t i = 0; i < each; ++i) inputs.push_back(json_string(entry.in[layer.share * each + i]));
+  Names outputs;
+  for (const Value* output : layer.out) {
+    outputs.push_back(output ? text(R"({"name": )", json_string(output->name), R"(, "shape": )", output->shape, '}')
+                             : "null");
+  }
+  Names settings;
+  for (const Attributes::Entry& setting : entries_of(*entry.instantiate()))
+    settings.push_back(text(json_string(setting.key), ": ", setting.default_value));
+  Names parameters;
+  for (auto own = model.parameters.lower_bound({entry.index, 0});
+       own != model.parameters.end() && own->first.first == entry.index; ++own) {
+    parameters.push_back(text(json_string(own->second.suffix), ": ", own->second.file_shape));
+  }
+  return text(R"({"index": )", entry.index, R"(, "type": )", json_string(entry.type_name), R"(, "name": )",
+              json_string(entry.name), R"(, "train_me": )", entry.train_me ? "true" : "false", R"(, "in": [)",
+              join(inputs), R"(], "out": [)", join(outputs), R"(], "settings": {)", join(settings),
+              R"(}, "parameters": {)", join(parameters), "}}");
+}
+
+inline std::string layers_json(const Graph& graph) {
+  Names layers;
+  for (const auto& layer : graph.layers) {
+    if (is_in_net_file(*layer)) layers.push_back(layer_json(*layer, graph.model));
+  }
+  return "[\n  " + join(layers, ",\n  ") + ']';
+}
+
+}  // namespace marvin::cli
+
+// ==== cli/info_command.hpp ===========================================================================================
+// marvin info: a net's shapes, parameters, FLOPs and memory, or the records of a file. Nothing is allocated or run.
+
+namespace marvin::cli {
+
+// Columns from `first_number` on are aligned to the right.
+inline std::string aligned(const std::vector<Names>& rows, std::size_t first_number) {
+  std::vector<std::size_t> widths(rows.front().size());
+  for (const Names& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = greater(widths[i], row[i].size());
+  }
+  std::string table;
+  for (Names row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i)
+      row[i].insert(i < first_number ? row[i].size() : 0, widths[i] - row[i].size(), ' ');
+    table += join(row, "  ") + '\n';
+  }
+  return table;
+}
+
+inline std::string records_page(const std::string& path) {
+  std::vector<Names> rows{{"record", "type", "shape", "numbers"}};
+  Index numbers = 0;
+  for (const Record& record : read_records(path)) {
+    rows.push_back({record.name.empty() ? "(unnamed)" : printable(record.name), about(record.element).name,
+                    text(record.shape), text(record.shape.count())});
+    numbers += record.shape.count();
+  }
+  return text(aligned(rows, 3), "\nrecords: ", rows.size() - 1, "\nnumbers: ", numbers, '\n');
+}
+
+// Tensors start with a type's number and its size in four bytes, and no text holds a zero byte.
+inline bool holds_tensors(const std::string& path) {
+  const MappedFile file(path);
+  return file.bytes().substr(0, 16).find('\0') != std::string_view::npos || path.ends_with(".tensor") ||
+         path.ends_with(".marvin") || path.ends_with(".npy");
+}
+
+class NetSummary {
+ public:
+  NetSummary(const std::string& path, Options options) : path_(path), options_(std::move(options)) {
+    const NetFile file(path, options_);
+    options_.console = std::make_shared<Console>();  // The file's warnings have been given.
+    options_.overrides.insert(options_.overrides.begin(), "train.path=unused");
+    const bool trains = has_data(file, Training);
+    if (trains) add_phase(file, Training);
+    if (!trains || has_data(file, Testing)) add_phase(file, Testing);
+  }
+
+  std::string page() const {
+    Index parameters = 0;
+    for (const auto& [layer, count] : parameters_) parameters += count;
+    return text(aligned(rows_, 3), "\nparameters: ", parameters, '\n', totals_);
+  }
+
+  std::string json() const { return '{' + join(phases_, ",\n") + "}\n"; }
+
+ private:
+  // A shape for a response that only the other phase has is no mistake.
+  Options options_for(const NetFile& file, Phase phase) const {
+    Options options = options_;
+    std::erase_if(options.shapes, [&](const auto& given) {
+      std::array<bool, 2> served{};
+      for (const LayerEntry& entry : file.layers()) {
+        if (entry.is_data() && contains(entry.out, given.first)) served[entry.runs_in(phase)] = true;
+      }
+      return served[false] && !served[true];
+    });
+    return with_label_shapes(path_, options, phase);
+  }
+
+  void add_phase(const NetFile& file, Phase phase) {
+    const char* name = phase == Training ? "training" : "testing";
+    const Options options = options_for(file, phase);
+    Model model(path_, options);
+    const std::unique_ptr<Graph> graph = GraphBuilder(model, {.phase = phase, .every_layer = true}).build();
+    const double flops = add_layers(*graph);
+    phases_.push_back(text(quote(name), ": ", layers_json(*graph)));
+    const auto learns = [](const auto& entry) { return entry.second.trained && !entry.second.statistic; };
+    if (phase == Training &&
+        (graph->meters.empty() || std::none_of(model.parameters.begin(), model.parameters.end(), learns)))
+      return;
+    totals_ += text(name, ": ", fixed_text(flops, 0), " FLOPs in a forward pass, ", bytes_text(memory(options, phase)),
+                    " of memory without the data set and the libraries' workspace\n");
+  }
+
+  // Lists the layers that the other phase has not, and returns the FLOPs of all.
+  double add_layers(const Graph& graph) {
+    std::map<int, Index> counts;
+    for (const auto& [key, parameter] : graph.model.parameters)
+      counts[parameter.layer->index] += parameter.statistic ? 0 : parameter.file_shape.count();
+    double flops = 0;
+    for (const auto& owned : graph.layers) {
+      const Layer& layer = *owned;
+      const LayerEntry& entry = *layer.entry;
+      if (!is_in_net_file(layer)) continue;
+      flops += layer.flops();
+      if (!listed_.emplace(entry.index, layer.share).second) continue;
+      Names outputs;
+      for (const Value* output : layer.out) {
+        if (output) outputs.push_back(text(printable(output->name), ' ', output->shape));
+      }
+      const bool is_first = parameters_.emplace(entry.index, counts[entry.index]).second;
+      rows_.push_back({printable(entry.name), entry.type_name, join(outputs), text(is_first ? counts[entry.index] : 0),
+                       fixed_text(layer.flops(), 0)});
+    }
+    return flops;
+  }
+
+  Index memory(const Options& options, Phase phase) const {
+    Model model(path_, options);
+    Goal goal{.phase = phase};
+    if (phase == Training) {
+      auto settings = model.file.block<TrainSettings>("train");
+      return Program(model, goal, &settings).bytes_without_data();
+    }
+    if (!GraphBuilder(model, goal).has_losses()) goal.kept = GraphBuilder(model, goal).ends();
+    GraphBuilder(model, goal).build();
+    for (auto& [key, parameter] : model.parameters) parameter.loaded = true;
+    return Program(model, goal).bytes_without_data();
+  }
+
+  std::string path_;
+  Options options_;
+  std::vector<Names> rows_{{"layer", "type", "output", "parameters", "FLOPs"}};
+  std::set<std::pair<int, int>> listed_;
+  std::map<int, Index> parameters_;  // By layer.
+  std::string totals_;
+  Names phases_;
+};
+
+inline int info(Arguments& arguments) {
+  const std::string path = arguments.operand(0);
+  try {
+    arguments.terminal->result(arguments.has("--json") ? NetSummary(path, arguments.options).json()
+                               : holds_tensors(path)   ? records_page(path)
+                                                       : NetSummary(path, arguments.options).page());
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find(": cannot open ") == std::string_view::npos) throw;
+    fail(error.what(), ". With --shape RESPONSE=N,C,.. no data files are needed");
+  }
+  return 0;
+}
+
+}  // namespace marvin::cli
+
 // ==== run/state_file.hpp =============================================================================================
 // The file beside a snapshot's weights that holds the rest of a run. docs/formats.md gives its records.
 
@@ -12329,25 +14563,34 @@ class StateFile {
                       std::vector(letters.begin(), letters.end()));
   }
 
-  // Both files are on the disk before either replaces an earlier one.
+  // Two files cannot be replaced at once. So the new state waits under another name until its weights are in place,
+  // and whenever the process dies, recover() finds a pair that belongs together.
   static void write(const std::string& weight_file, const std::vector<Record>& weights, std::vector<Record> state) {
     state.insert(state.begin(), number_record("version", kFormatVersion));
     state.push_back(number_record("weights_checksum", checksum(weights)));
     state.push_back(number_record("checksum", checksum(state)));
     TensorWriter weight_writer(weight_file);
-    TensorWriter state_writer(beside(weight_file));
+    TensorWriter state_writer(waiting(weight_file));
     for (const Record& record : weights) weight_writer.add(record);
     for (const Record& record : state) state_writer.add(record);
     weight_writer.finish();
     state_writer.commit();
     weight_writer.commit();
+    put_in_place(weight_file);
+  }
+
+  static void recover(const std::string& weight_file) {
+    if (!file_exists(waiting(weight_file))) return;
+    try {
+      StateFile(weight_file, waiting(weight_file)).check_whole();
+      put_in_place(weight_file);
+    } catch (const Error&) {
+      return;  // Its weights never came, so the earlier pair stands.
+    }
   }
 
   // Reads the records' headers only.
-  explicit StateFile(std::string weight_file) : weight_file_(std::move(weight_file)), records_(read_records(path())) {
-    if (const Index version = number("version"); version != kFormatVersion)
-      fail(quote(path()), " is of version ", version, ", and this build reads version ", kFormatVersion);
-  }
+  explicit StateFile(const std::string& weight_file) : StateFile(weight_file, beside(weight_file)) {}
 
   void check_whole() const {
     if (number("checksum") != checksum(std::span(records_).first(records_.size() - 1)))
@@ -12357,7 +14600,7 @@ class StateFile {
   }
 
   const std::string& weight_file() const { return weight_file_; }
-  std::string path() const { return beside(weight_file_); }
+  const std::string& path() const { return path_; }
   const std::vector<Record>& records() const { return records_; }
 
   Index number(std::string_view name) const {
@@ -12365,13 +14608,15 @@ class StateFile {
   }
 
   std::string_view letters(std::string_view name) const {
-    for (const Record& record : records_) {
-      if (record.name == name) return content(record);
-    }
+    if (const Record* record = find(name)) return content(*record);
     fail(quote(path()), " is cut short or corrupt: it has no ", quote(name));
   }
 
- private:
+  const Record* find(std::string_view name) const {
+    const auto record = std::ranges::find(records_, name, &Record::name);
+    return record == records_.end() ? nullptr : &*record;
+  }
+
   static std::string_view content(const Record& record) {
     return {record.data, static_cast<std::size_t>(record.bytes())};
   }
@@ -12387,14 +14632,29 @@ class StateFile {
     return static_cast<Index>(hash);
   }
 
+ private:
+  StateFile(std::string weight_file, std::string path)
+      : weight_file_(std::move(weight_file)), path_(std::move(path)), records_(read_records(path_)) {
+    if (const Index version = number("version"); version != kFormatVersion)
+      fail(quote(path_), " is of version ", version, ", and this build reads version ", kFormatVersion);
+  }
+
+  static std::string waiting(const std::string& weight_file) { return real_path(beside(weight_file)) + ".next"; }
+
+  static void put_in_place(const std::string& weight_file) {
+    if (::rename(waiting(weight_file).c_str(), real_path(beside(weight_file)).c_str()) != 0)
+      fail("cannot write ", quote(beside(weight_file)), ": ", system_message());
+  }
+
   std::string weight_file_;
+  std::string path_;
   std::vector<Record> records_;
 };
 
 }  // namespace marvin
 
-// ==== run/snapshot.hpp ===============================================================================================
-// Snapshots: taking a run's state from a model and putting it back, writing it, and finding the one to resume from.
+// ==== run/run_state.hpp ==============================================================================================
+// All of a run but its weights: taking it from a model as records, and putting it back.
 
 namespace marvin {
 
@@ -12416,16 +14676,39 @@ inline std::map<std::string, const Value*> state_tensors(Model& model) {
   return tensors;
 }
 
-// Waits for the device.
+// What layers hand from one batch to the next, as an LSTM does. Each rank has its own.
+inline std::map<std::string, const Value*> layer_memories(Model& model) {
+  std::map<std::string, const Value*> tensors = state_tensors(model);
+  tensors.erase(model.loss_scale()->name);
+  std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with("state/solver"); });
+  return tensors;
+}
+
+inline std::string name_on_rank(Index rank, const std::string& key) { return text("rank", rank, '/', key); }
+
+inline void add_memories_of_other_ranks(Model& model, std::vector<Record>& records) {
+  for (const auto& [key, value] : layer_memories(model)) {
+    const Record own = download(model.device, *value);
+    const std::string all = model.ranks().gather_bytes(model.device, StateFile::content(own));
+    for (Index rank = 1; rank < model.ranks().count; ++rank) {
+      Record& record = records.emplace_back(Record{name_on_rank(rank, key), own.element, own.shape});
+      all.copy(record.allocate(), own.bytes(), rank * own.bytes());
+    }
+  }
+}
+
+// Waits for the device, and for the other ranks.
 inline std::vector<Record> state_records(Model& model, const TrainSettings& settings) {
-  std::vector<Record> records{StateFile::text_record("solver", settings.optimizer.name()),
-                              StateFile::number_record("seed", static_cast<Index>(model.seed)),
-                              StateFile::number_record("training_batches", model.batches(Training)),
-                              StateFile::number_record("testing_batches", model.batches(Testing))};
+  std::vector<Record> records{
+      StateFile::text_record("solver", settings.optimizer.name()),
+      StateFile::number_record("seed", static_cast<Index>(model.seed)),
+      StateFile::number_record("training_batches", model.batches(Training) * model.ranks().count),
+      StateFile::number_record("testing_batches", model.batches(Testing))};
   const auto progress = fetch<Progress>(model.device, *progress_of(model));
   for (const auto& [name, counter] : kSavedCounters)
     records.push_back(StateFile::number_record(name, progress.*counter));
   for (const auto& [key, value] : state_tensors(model)) records.push_back(download(model.device, *value));
+  add_memories_of_other_ranks(model, records);
   return records;
 }
 
@@ -12450,6 +14733,14 @@ inline void restore_tensors(Model& model, const StateFile& state) {
   }
 }
 
+// A rank that the saved run did not have keeps the first one's.
+inline void restore_own_memories(Model& model, const StateFile& state) {
+  for (const auto& [key, value] : layer_memories(model)) {
+    const Record* own = state.find(name_on_rank(model.ranks().rank, key));
+    if (own && own->shape == value->shape) upload(model.device, *own, *value);
+  }
+}
+
 // All but the seed, which is needed before the net is planned.
 inline void restore_state(Model& model, const TrainSettings& settings, const StateFile& state) {
   at_place(text("cannot resume from ", quote(state.path())), [&] {
@@ -12458,18 +14749,198 @@ inline void restore_state(Model& model, const TrainSettings& settings, const Sta
     if (state.number("iteration") > settings.schedule.max_iter)
       fail("it is at iteration ", state.number("iteration"), ", past the max_iter of ", settings.schedule.max_iter);
     restore_tensors(model, state);
+    restore_own_memories(model, state);
     if (const std::string missing = missing_weights(model); !missing.empty()) fail("its weights lack ", missing);
   });
   Progress progress;
   for (const auto& [name, counter] : kSavedCounters) progress.*counter = state.number(name);
   send(model.device, *progress_of(model), progress);
-  // An iteration starts at a multiple of train_iter, which may have been changed.
-  model.set_batches(Training, round_up(state.number("training_batches"), settings.train_iter));
+  // An iteration starts at a multiple of train_iter, and both that and the number of ranks may have been changed.
+  const Index own_batches = divide_up(state.number("training_batches"), model.ranks().count);
+  model.set_batches(Training, round_up(own_batches, settings.train_iter));
   model.set_batches(Testing, state.number("testing_batches"));
 }
 
-// The snapshots under one path. Several runs may have left some, so each state file names its run, and PATH.run names
-// the current one.
+}  // namespace marvin
+
+// ==== run/divergence.hpp =============================================================================================
+// Dry passes of training, which find the starting loss scale and keep diverged weights out of every file.
+
+namespace marvin {
+
+class DivergenceGuard {
+ public:
+  explicit DivergenceGuard(Program& training) : training_(training), model_(training.graph().model) {}
+
+  // Well below the largest that does not overflow on the first batch with a finite loss.
+  ComputeT starting_scale() {
+    constexpr ComputeT kStep = 16;
+    if (!kScalesLoss) return 1;
+    ComputeT scale = 0x1p24;
+    leaving_no_trace([&] {
+      bool overflows = true;
+      for (int bad_losses = 0; overflows && scale > 0x1p-16 && bad_losses < kTries;) {
+        dry_pass(scale);
+        if (bad_loss()) {
+          ++bad_losses;
+          continue;
+        }
+        overflows = fetch<Progress>(model_.device, *progress_of(model_)).skipped > 0;
+        scale /= kStep;
+        step_back();
+      }
+    });
+    return scale;
+  }
+
+  // One overflow in half is routine, and one bad batch is survived. Over and over, the run has diverged.
+  void check_skips(const Progress& progress) {
+    if (progress.skipped_in_a_row >= (kScalesLoss ? 32 : kTries)) refuse_skips(progress);
+  }
+
+  [[noreturn]] void refuse_skips(const Progress& progress) {
+    refuse(text("the loss or its gradients have not been finite since iteration ",
+                progress.iteration - progress.skipped_in_a_row));
+  }
+
+  // The last update is the one that no batch has tried yet.
+  void check_weights(Index iteration) {
+    leaving_no_trace([&] {
+      step_back();
+      for (int i = 0; i < kTries; ++i) {
+        dry_pass(1);
+        if (!bad_loss()) return;
+      }
+      refuse(text("the loss is not finite at iteration ", iteration));
+    });
+  }
+
+ private:
+  static constexpr int kTries = 4;
+
+  void leaving_no_trace(const std::function<void()>& work) {
+    std::vector<const Value*> values{progress_of(model_), model_.loss_scale()};
+    for (const auto& [key, memory] : layer_memories(model_)) values.push_back(memory);
+    std::map<const Value*, std::vector<char>> saved;
+    for (const Value* value : values) {
+      saved[value].resize(value->bytes());
+      model_.device.copy(saved[value].data(), value->address(), value->bytes());
+    }
+    const Index batch = model_.batches(Training);
+    work();
+    model_.set_batches(Training, batch);
+    for (const auto& [value, bytes] : saved) model_.device.copy(value->address(), bytes.data(), value->bytes());
+  }
+
+  void step_back() { model_.set_batches(Training, model_.batches(Training) - training_.batches_per_iteration()); }
+
+  void make_next_pass_dry(ComputeT scale) {
+    send(model_.device, *model_.loss_scale(), scale);
+    send(model_.device, *progress_of(model_), Progress{.dry = 1});
+  }
+
+  void dry_pass(ComputeT scale) {
+    make_next_pass_dry(scale);
+    training_.run();
+    model_.check_faults();
+  }
+
+  // The first of the last pass that is not finite, or null.
+  const Meter* bad_loss() const {
+    for (const Meter& meter : training_.graph().meters) {
+      if (!is_finite(fetch<Tally>(model_.device, *meter.tally).loss)) return &meter;
+    }
+    return nullptr;
+  }
+
+  // Runs the last iteration again, step by step, to name the layer.
+  [[noreturn]] void refuse(const std::string& symptom) {
+    step_back();
+    make_next_pass_dry(1);
+    std::string culprit = model_.ranks().first_text(model_.device, first_step_at_fault(training_));
+    if (const Meter* meter = bad_loss(); meter && culprit.empty())
+      culprit = "; the first that is not finite is that of " + meter->layer->place();
+    fail("training diverged: ", symptom, culprit, ". A lower base_lr or smaller inputs may help");
+  }
+
+  Program& training_;
+  Model& model_;
+};
+
+}  // namespace marvin
+
+// ==== run/sharing.hpp ================================================================================================
+// How the ranks share out the batches of training, and those of its tests.
+
+namespace marvin {
+
+// Gradients are summed over GPUs, and the rates were tuned to the sum over all that the file names.
+inline void keep_the_summed_batch(Model& model, TrainSettings& settings) {
+  const Index named = greater<Index>(1, std::ssize(settings.gpus));
+  const Index used = model.ranks().count;
+  const Index tuned = settings.train_iter * named;
+  if (used < named) {
+    settings.train_iter = divide_up(tuned, used);
+    model.notice_once(text("The net file names ", named, " GPUs and the run has ", used, ": train_iter is raised to ",
+                           settings.train_iter, " to keep the summed batch."));
+  }
+  if (settings.train_iter * used == tuned) return;
+  model.notice_once(text("An update sums the gradients of ", settings.train_iter * used,
+                         " batches, where the net file has ", tuned, ": base_lr may need to be lower."));
+}
+
+// Ranks take batches in turn. Where a batch goes on from the last, each takes a stretch of the data instead.
+inline Shard shard_for(const Graph& training) {
+  const Ranks& ranks = training.model.ranks();
+  const bool in_stretches = ranks.count > 1 && !training.sources.empty() && !layer_memories(training.model).empty();
+  const Index batches = in_stretches ? training.sources.front().items / training.sources.front().batch_size : 0;
+  return {ranks.rank, ranks.count, greater<Index>(1, batches / ranks.count)};
+}
+
+// Each rank reads its own files. Different ones would make them wait for each other for ever, or drift apart unseen.
+inline void require_alike_ranks(const Program& training, const TrainSettings& settings, Index first_iteration) {
+  Model& model = training.graph().model;
+  if (model.ranks().count == 1) return;
+  const auto require = [&](const char* what, const auto&... facts) {
+    const auto digests = model.ranks().gather(model.device, std::hash<std::string>()((text(facts, ' ') + ...)));
+    for (std::size_t rank = 1; rank < digests.size(); ++rank) {
+      if (digests[rank] != digests[0]) fail("ranks 0 and ", rank, " differ in their ", what);
+    }
+  };
+  require("builds or settings", kVersion, DATATYPE, first_iteration, settings.schedule.max_iter, settings.schedule.base,
+          settings.optimizer.name(), settings.train_iter, settings.display_iter, settings.snapshot_iter,
+          settings.test_iter, settings.test_interval, settings.debug_mode);
+  require("nets or starting weights", training.steps().size(), StateFile::checksum(weight_records(model)));
+  for (const Source& source : training.graph().sources) require("training data", source.items, source.batch_size);
+}
+
+// Scores the next `batches` of the test data, each on one rank. Where a batch goes on from the last, on all of them.
+inline std::vector<Reading> shared_test(Program& testing, Readout& readout, Index batches) {
+  Model& model = testing.graph().model;
+  Ranks& ranks = model.ranks();
+  const bool splits = ranks.count > 1 && layer_memories(model).empty();
+  const Index start = model.batches(Testing);
+  const auto start_of = [&](Index rank) { return start + batches * rank / ranks.count; };
+  if (splits) model.set_batches(Testing, start_of(ranks.rank));
+  clear_tallies(testing.graph());
+  testing.run(splits ? start_of(ranks.rank + 1) - start_of(ranks.rank) : batches);
+  if (splits) {
+    model.set_batches(Testing, start + batches);
+    for (const Meter& meter : testing.graph().meters)
+      ranks.sum({&model.device}, meter.tally->address(), sizeof(Tally) / sizeof(double), Element::Double);
+  }
+  readout.request();
+  return readout.collect();
+}
+
+}  // namespace marvin
+
+// ==== run/snapshot.hpp ===============================================================================================
+// The snapshots under one path: writing them while training goes on, and finding the one to resume from.
+
+namespace marvin {
+
+// Several runs may have left some, so each state file names its run, and PATH.run names the current one.
 class Snapshots {
  public:
   explicit Snapshots(std::string path) : path_(std::move(path)) {}
@@ -12483,8 +14954,10 @@ class Snapshots {
     if (std::filesystem::is_regular_file(run_file())) std::ifstream(run_file()) >> run;
     const char* advice = ". Train without --resume, or name a snapshot and its iteration";
     if (run.empty()) fail("there is no run to resume: ", quote(run_file()), " is missing or empty", advice);
+    StateFile::recover(path_ + ".marvin");  // Its place in the order depends on its state.
     for (const auto& [iteration, file] : newest_first()) {
       try {
+        StateFile::recover(file);
         StateFile state(file);
         if (state.letters("run") != run) fail("it belongs to another run");
         state.check_whole();
@@ -12498,8 +14971,12 @@ class Snapshots {
   }
 
   // From here on, no earlier run can be taken for this one. Where there is none, nothing is written before a snapshot.
+  // One that was killed may have left drafts as large as its snapshots.
   void supersede_earlier_runs() const {
     if (file_exists(run_file())) write_run_file();
+    const std::string name = std::filesystem::path(run_file()).stem();
+    for (const char* ending : {"_snapshot_", ".marvin", ".state", ".run", "_log.csv"})
+      OutputFile::remove_drafts(folder_of(run_file()), name + ending);
   }
 
   // The files are written while training goes on.
@@ -12516,12 +14993,12 @@ class Snapshots {
     if (writing_.valid()) writing_.get();
   }
 
- private:
-  static std::string new_run() {
-    std::random_device entropy;
-    return text(std::hex, entropy(), '-', entropy());
+  // Throws if the last ones could not be written, so that a run does not go on for hours with nowhere to save.
+  void check_writing() {
+    if (writing_.valid() && writing_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) writing_.get();
   }
 
+ private:
   void write_run_file() const {
     OutputFile file(run_file());
     file.write(run_ + '\n');
@@ -12550,9 +15027,50 @@ class Snapshots {
   }
 
   std::string path_;
-  std::string run_ = new_run();
+  std::string run_ = unique_name();
   std::future<void> writing_;  // Last, so that its destructor waits before the others go.
 };
+
+}  // namespace marvin
+
+// ==== run/starting_weights.hpp =======================================================================================
+// What it means for training that some parameters come from files and others from their fillers.
+
+namespace marvin {
+
+inline void report_fresh_parameters(Model& model) {
+  const auto is_loaded = [](const auto& entry) { return entry.second.loaded; };
+  const std::string missing = missing_weights(model);
+  if (!missing.empty() && std::any_of(model.parameters.begin(), model.parameters.end(), is_loaded))
+    model.notice_once("Not in the weight files, so starting from their fillers: " + missing);
+  for (const auto& [key, parameter] : model.parameters) {
+    const ParameterSettings& settings = parameter.settings;
+    if (parameter.loaded || settings.filler != ParameterSettings::Filler::Gaussian || settings.filler_param != 0)
+      continue;
+    model.notice_once(text(parameter.layer->place(), ": warning: a Gaussian filler of deviation 0 starts ",
+                           quote(parameter.name), " as zeros"));
+  }
+}
+
+// A running statistic from a file has no start-up bias to remove.
+inline void trust_loaded_statistics(Model& model) {
+  for (const auto& [key, parameter] : model.parameters) {
+    if (!parameter.statistic || !parameter.loaded || !parameter.trained) continue;
+    const Value& mass = *solver_state(model, parameter, 1);
+    upload(model.device, Record::of("", kCompute, mass.shape, std::vector<ComputeT>(mass.shape.count(), 1)), mass);
+  }
+}
+
+// Trained weights would score nonsense with the mean of 0 and variance of 1 that statistics start from.
+inline bool awaits_statistics(const Model& model) {
+  bool fine_tunes = false;
+  bool unmeasured = false;
+  for (const auto& [key, parameter] : model.parameters) {
+    fine_tunes |= parameter.loaded;
+    unmeasured |= parameter.statistic && parameter.trained && !parameter.loaded;
+  }
+  return fine_tunes && unmeasured && model.batches(Training) == 0;
+}
 
 }  // namespace marvin
 
@@ -12574,20 +15092,30 @@ class TrainingLog {
 
   // The file is replaced only when there is a first row for it.
   void add(Index iteration, const char* phase, const std::vector<Reading>& readings, double rate) {
-    if (!file_.is_open()) {
-      OutputFile fresh(path_);
-      fresh.write(start_);
-      fresh.commit();
-      file_.open(path_, std::ios::app);
-    }
+    std::string rows;
     for (const Reading& reading : readings) {
-      file_ << text(iteration, ',', phase, ',', cell(reading.meter->layer->name), ',', exact_text(reading.loss()), ',',
-                    reading.meter->has_accuracy ? exact_text(reading.accuracy()) : "", ',', exact_text(rate), '\n');
+      rows += text(iteration, ',', phase, ',', cell(reading.meter->layer->name), ',', exact_text(reading.loss()), ',',
+                   reading.meter->has_accuracy ? exact_text(reading.accuracy()) : "", ',', exact_text(rate), '\n');
     }
-    if (!file_.flush()) fail("cannot write ", quote(path_), ": ", system_message());
+    if (file_.is_open()) return append(rows);
+    OutputFile fresh(path_);
+    fresh.write(start_ + rows);
+    fresh.commit();
+    bytes_ = start_.size() + rows.size();
+    file_.open(path_, std::ios::app);
   }
 
  private:
+  // A full disk must not leave half a number at the end.
+  void append(const std::string& rows) {
+    if (file_ << rows << std::flush) return void(bytes_ += rows.size());
+    const std::string cause = system_message();
+    file_.close();
+    std::error_code ignored;
+    std::filesystem::resize_file(path_, bytes_, ignored);
+    fail("cannot write ", quote(path_), ": ", cause);
+  }
+
   // A spreadsheet must not take a name for a formula.
   static std::string cell(const std::string& name) {
     std::string content = name.find_first_of("=+-@") == 0 ? "'" : "";
@@ -12598,6 +15126,7 @@ class TrainingLog {
   std::string path_;
   std::string start_ = "iteration,phase,layer,loss,accuracy,learning_rate\n";
   std::ofstream file_;
+  std::size_t bytes_ = 0;
 };
 
 }  // namespace marvin
@@ -12618,14 +15147,15 @@ class Solver {
 
   // Reads the data's headers and makes room for the parameters. Returns their bytes.
   std::size_t Malloc(Phase /*phase*/ = Training) {
+    if (model_.options.devices.size() > 1) fail("one process drives one GPU; only marvin train takes several");
     model_.start(settings_);
-    keep_the_summed_batch();
+    keep_the_summed_batch(model_, settings_);
     const std::vector<LayerEntry>& layers = model_.file.layers();
     const auto serves = [](const LayerEntry& layer) { return layer.is_data() && layer.runs_in(Testing); };
     const auto scores = [](const LayerEntry& layer) { return layer.out.empty() && layer.runs_in(Testing); };
     tests_ = settings_.test_iter > 0 && settings_.test_interval > 0 &&
              std::any_of(layers.begin(), layers.end(), serves) && std::any_of(layers.begin(), layers.end(), scores);
-    GraphBuilder(model_, {.phase = Training, .every_layer = true}).build();
+    model_.shard = shard_for(*GraphBuilder(model_, {.phase = Training, .every_layer = true}).build());
     // Weight files hold the parameters of both phases, so layers of the Testing phase count even with tests off.
     const auto only_tests = [](const LayerEntry& layer) {
       return layer.phase == Testing && !layer.is_data() && !layer.out.empty();
@@ -12634,26 +15164,25 @@ class Solver {
       const Phase data = std::any_of(layers.begin(), layers.end(), serves) ? Testing : Training;
       GraphBuilder(model_, {.phase = Testing, .data_phase = data, .losses = tests_, .every_layer = true}).build();
     }
+    allocated_ = true;
     return model_.allocate_parameters();
   }
 
+  // loadWeights and train call it if nothing has yet.
   void randInit() {
-    for (const auto& [key, parameter] : model_.parameters) {
-      if (parameter.loaded || parameter.settings.filler != ParameterSettings::Filler::Gaussian ||
-          parameter.settings.filler_param != 0)
-        continue;
-      zero_filled_.push_back(&parameter);
-    }
+    if (!allocated_) fail("call Malloc before randInit, loadWeights or train");
     fill_weights(model_);
   }
 
   void loadWeights(const std::string& file, bool /*diff*/ = false) {
+    if (model_.weights_version == 0) randInit();
     load_weights(model_, file);
     final_state_.clear();
   }
 
   // After a finished train(), the state file is written too.
   void saveWeights(const std::string& file) {
+    if (!writes()) return;
     if (final_state_.empty()) return write_records(file, weight_records(model_));
     snapshots().start_writing(file, weight_records(model_), final_state_);
     snapshots().finish_writing();
@@ -12670,6 +15199,7 @@ class Solver {
   // Takes up the state beside loaded weights, if it is whole and for that iteration.
   void resume(const std::string& weight_file, Index iteration) {
     try {
+      StateFile::recover(weight_file);
       const StateFile state(weight_file);
       if (state.number("iteration") != iteration)
         fail(quote(state.path()), " is for iteration ", state.number("iteration"));
@@ -12682,26 +15212,23 @@ class Solver {
 
   // Runs from iteration `first` to max_iter, writing snapshots and the log. False if the console stopped it early.
   bool train(Index first = 0) {
-    check_outputs();
+    if (model_.weights_version == 0) randInit();
+    if (writes()) try_outputs();
     begin(first);
-    snapshots().supersede_earlier_runs();
-    TrainingLog log(path + "_log.csv", first);
+    if (writes()) snapshots().supersede_earlier_runs(), log_.emplace(path + "_log.csv", first);
     Index iteration = first;
-    for (Index next = first; !model_.console().stop_requested(); iteration = next) {
-      if (iteration > settings_.schedule.max_iter) break;
+    for (; iteration < settings_.schedule.max_iter; iteration = run_from(iteration)) {
+      if (model_.ranks().any(model_.device, model_.console().stop_requested())) {
+        snapshot(iteration);
+        snapshots().finish_writing();
+        return false;
+      }
       // State is taken before the test, which a resumed run repeats.
-      if (iteration != first && is_due(iteration, settings_.snapshot_iter)) snapshot(iteration, log);
-      if (iteration == settings_.schedule.max_iter) final_state_ = state_records(model_, settings_);
-      if (tests_ && is_due(iteration, settings_.test_interval)) test(iteration, log);
-      if (iteration == settings_.schedule.max_iter) break;
-      next = run_from(iteration, log);
+      if (snapshot_is_due(iteration)) snapshot(iteration);
+      test_if_due(iteration);
     }
-    const bool finished = iteration >= settings_.schedule.max_iter;
-    finished ? catch_up(log) : snapshot(iteration, log);
-    if (finished && final_state_.empty()) final_state_ = state_records(model_, settings_);
-    snapshots().finish_writing();
-    check_progress(true);
-    return finished;
+    finish(iteration);
+    return true;
   }
 
   Model& model() { return model_; }
@@ -12709,14 +15236,18 @@ class Solver {
 
   // Plans and loads both phases, and leaves the solver ready for iteration `first`.
   Program& begin(Index first) {
-    report_fresh_parameters();
-    training_ = std::make_unique<Program>(model_, Goal{.phase = Training}, &settings_);
-    if (tests_) testing_ = std::make_unique<Program>(model_, Goal{.phase = Testing});
+    report_fresh_parameters(model_);
+    training_.reset(), testing_.reset(), sent_.reset();  // Those of an earlier train().
+    for (Index budget = -1; std::exchange(budget, model_.data_budget) != model_.data_budget;) {
+      training_ = std::make_unique<Program>(model_, Goal{.phase = Training}, &settings_);
+      if (tests_) testing_ = std::make_unique<Program>(model_, Goal{.phase = Testing});
+    }
+    require_alike_ranks(*training_, settings_, first);
     Program::load(tests_ ? std::vector{training_.get(), testing_.get()} : std::vector{training_.get()});
-    for (auto& readout : readouts_)
-      readout = std::make_unique<Readout>(training_->graph(), std::vector<const Value*>{progress_of(model_)});
-    trust_loaded_statistics();
-    find_loss_scale();
+    for (auto& readout : readouts_) readout.emplace(training_->graph(), std::vector<const Value*>{progress_of(model_)});
+    if (tests_) test_readout_.emplace(testing_->graph(), std::vector<const Value*>{});
+    trust_loaded_statistics(model_);
+    send(model_.device, *model_.loss_scale(), guard().starting_scale());
     send(model_.device, *progress_of(model_), Progress{.iteration = first});
     if (const auto state = std::exchange(resumed_, std::nullopt)) restore_state(model_, settings_, *state);
     progress_ = fetch<Progress>(model_.device, *progress_of(model_));
@@ -12726,25 +15257,17 @@ class Solver {
   }
 
  private:
-  // Past this many, halving the loss scale is not going to help.
-  static constexpr Index kMostSkipsInARow = 32;
-
   struct Sent {
     Index last_iteration;
     const Readout* readout;
   };
 
   static bool is_due(Index iteration, Index interval) { return interval > 0 && iteration % interval == 0; }
-
-  // The rates were tuned to the sum of the gradients of all the file's GPUs.
-  void keep_the_summed_batch() {
-    if (model_.options.devices.size() > 1) fail("--device names several GPUs, and this build trains on one");
-    const Index replicas = std::ssize(settings_.gpus);
-    if (replicas <= 1) return;
-    settings_.train_iter *= replicas;
-    model_.notice_once(text("The net file names ", replicas, " GPUs and one device is used: train_iter is raised to ",
-                            settings_.train_iter, " to keep the summed batch."));
+  bool snapshot_is_due(Index iteration) const {
+    return iteration != first_ && is_due(iteration, settings_.snapshot_iter);
   }
+  bool writes() const { return model_.ranks().rank == 0; }
+  DivergenceGuard guard() const { return DivergenceGuard(*training_); }
 
   // Made on first use, since a program may change `path`.
   Snapshots& snapshots() { return snapshots_ ? *snapshots_ : snapshots_.emplace(path); }
@@ -12758,47 +15281,10 @@ class Solver {
     resumed_ = state;
   }
 
-  void check_outputs() {
-    refuse_overwriting({path + ".marvin", path + ".state", snapshots().run_file(), path + "_log.csv"},
-                       input_files(model_));
-    const OutputFile trial(path + ".marvin");
-  }
-
-  void report_fresh_parameters() {
-    const auto is_loaded = [](const auto& entry) { return entry.second.loaded; };
-    const std::string missing = missing_weights(model_);
-    if (!missing.empty() && std::any_of(model_.parameters.begin(), model_.parameters.end(), is_loaded)) {
-      model_.notice_once("Not in the weight files, so starting from their fillers: " + missing);
-    }
-    for (const Parameter* parameter : zero_filled_) {
-      if (!parameter->loaded)
-        model_.notice_once(text(parameter->layer->place(), ": warning: a Gaussian filler of deviation 0 starts ",
-                                quote(parameter->name), " as zeros"));
-    }
-  }
-
-  void trust_loaded_statistics() {
-    for (const auto& [key, parameter] : model_.parameters) {
-      if (!parameter.statistic || !parameter.loaded || !parameter.trained) continue;
-      const Value& mass = *solver_state(model_, parameter, 1);
-      upload(model_.device, Record::of("", kCompute, mass.shape, std::vector<ComputeT>(mass.shape.count(), 1)), mass);
-    }
-  }
-
-  // Dry passes on the first batch find the largest scale that does not overflow. The run starts well below it.
-  void find_loss_scale() {
-    constexpr ComputeT kStep = 16;
-    const Index batch = model_.batches(Training);
-    ComputeT scale = kScalesLoss ? 0x1p24 : 1;
-    for (bool finite = !kScalesLoss; !finite && scale > 0x1p-16; scale /= kStep) {
-      send(model_.device, *model_.loss_scale(), scale);
-      send(model_.device, *progress_of(model_), Progress{.dry = 1});
-      training_->run();
-      finite = fetch<Progress>(model_.device, *progress_of(model_)).skipped == 0;
-      model_.set_batches(Training, batch);
-      model_.check_faults();
-    }
-    send(model_.device, *model_.loss_scale(), scale);
+  void try_outputs() {
+    const Names outputs{path + ".marvin", path + ".state", snapshots().run_file(), path + "_log.csv"};
+    refuse_overwriting(outputs, input_files(model_));
+    for (const std::string& output : outputs) OutputFile(output).write("\n");
   }
 
   double rate(Index iteration) const {
@@ -12806,7 +15292,7 @@ class Solver {
   }
 
   // Sends iterations up to the next thing that is due, then reports on those sent before, so the device never idles.
-  Index run_from(Index iteration, TrainingLog& log) {
+  Index run_from(Index iteration) {
     Index next = lesser(settings_.schedule.max_iter, iteration + (settings_.debug_mode ? 1 : stride_));
     for (const Index interval : {tests_ ? settings_.test_interval : 0, settings_.snapshot_iter}) {
       if (interval > 0) next = lesser(next, round_up(iteration + 1, interval));
@@ -12815,126 +15301,451 @@ class Solver {
 
     const auto began = std::chrono::steady_clock::now();
     settings_.debug_mode ? print_steps(*training_) : training_->run(next - iteration);
-    Readout& readout = *readouts_[sent_ && sent_->readout == readouts_[0].get()];
+    Readout& readout = *readouts_[sent_ && sent_->readout == &*readouts_[0]];
     readout.request();
-    catch_up(log);
+    catch_up();
     sent_ = {next - 1, &readout};
-    if (!model_.device.is_gpu()) catch_up(log);
+    if (!model_.device.is_gpu() || model_.ranks().count > 1) catch_up();  // Ranks wait anyway, to agree.
     // Short enough for the progress bar and Ctrl-C, long enough for launches not to count.
-    const bool quick = std::chrono::steady_clock::now() - began < std::chrono::milliseconds(100);
-    if (next - iteration == stride_ || !quick) stride_ = std::clamp<Index>(quick ? stride_ * 2 : stride_ / 2, 1, 256);
+    const bool slow =
+        model_.ranks().any(model_.device, std::chrono::steady_clock::now() - began > std::chrono::milliseconds(100));
+    if (next - iteration == stride_ || slow) stride_ = std::clamp<Index>(slow ? stride_ / 2 : stride_ * 2, 1, 256);
     return next;
   }
 
-  void catch_up(TrainingLog& log) {
+  void catch_up() {
     if (!sent_) return;
     const auto [iteration, readout] = *sent_;
     sent_.reset();
     const std::vector<Reading> readings = readout->collect();
     progress_ = readout->get<Progress>(0);
-    check_progress(false);
+    guard().check_skips(progress_);
+    snapshots().check_writing();
     Console& console = model_.console();
     if (is_due(iteration, settings_.display_iter)) {
       console.result(text("Iteration ", iteration, "  learning_rate = ", rate(iteration), losses_text(readings), '\n'));
-      log.add(iteration, "train", readings, rate(iteration));
+      if (log_) log_->add(iteration, "train", readings, rate(iteration));
     }
-    const Index items = settings_.train_iter * (training_->driver() ? training_->driver()->batch_size : 1);
+    const Index items =
+        model_.ranks().count * settings_.train_iter * (training_->driver() ? training_->driver()->batch_size : 1);
     console.progress("Training", (iteration + 1 - first_) * items, (settings_.schedule.max_iter - first_) * items,
                      "loss " + fixed_text(readings.back().loss(), 4));
   }
 
-  // One overflow in half is routine. Anywhere else, or over and over, the run has diverged.
-  void check_progress(bool at_the_end) {
-    const Index skips = progress_.skipped_in_a_row;
-    const bool nothing_learned = at_the_end && skips > 0 && skips == progress_.iteration - first_;
-    if (skips < (kScalesLoss ? kMostSkipsInARow : at_the_end ? 1 : 4) && !nothing_learned) return;
-    send(model_.device, *progress_of(model_), Progress{.dry = 1});
-    send(model_.device, *model_.loss_scale(), ComputeT{1});
-    fail("training diverged: the gradients have not been finite since iteration ", progress_.iteration - skips,
-         first_step_at_fault(*training_), ". A lower base_lr or smaller inputs may help");
-  }
-
-  // Trained weights would score nonsense with the mean of 0 and variance of 1 that statistics start from.
-  bool awaits_statistics() const {
-    bool fine_tunes = false;
-    bool unmeasured = false;
-    for (const auto& [key, parameter] : model_.parameters) {
-      fine_tunes |= parameter.loaded;
-      unmeasured |= parameter.statistic && parameter.trained && !parameter.loaded;
-    }
-    return fine_tunes && unmeasured && model_.batches(Training) == 0;
-  }
-
-  void test(Index iteration, TrainingLog& log) {
-    if (awaits_statistics()) {
+  void test_if_due(Index iteration) {
+    if (!tests_ || !is_due(iteration, settings_.test_interval)) return;
+    if (awaits_statistics(model_)) {
       return model_.notice_once(text("Skipping the test at iteration ", iteration,
                                      ": the weights lack running statistics, and none are measured yet."));
     }
-    catch_up(log);
+    catch_up();
     ++model_.weights_version;
-    Graph& graph = testing_->graph();
-    if (!test_readout_) test_readout_ = std::make_unique<Readout>(graph, std::vector<const Value*>{});
-    clear_tallies(graph);
-    testing_->run(settings_.test_iter);
-    test_readout_->request();
-    const std::vector<Reading> readings = test_readout_->collect();
+    const std::vector<Reading> readings = shared_test(*testing_, *test_readout_, settings_.test_iter);
     model_.console().result(text(std::string(81, ' '), "Iteration ", iteration, losses_text(readings), '\n'));
-    log.add(iteration, "test", readings, rate(iteration));
+    if (log_) log_->add(iteration, "test", readings, rate(iteration));
   }
 
-  void snapshot(Index iteration, TrainingLog& log) {
-    catch_up(log);
+  // Throws if the weights that go with it have diverged.
+  std::vector<Record> sound_state(Index iteration) {
+    catch_up();
+    if (iteration != first_) guard().check_weights(iteration);
+    return state_records(model_, settings_);
+  }
+
+  void snapshot(Index iteration) {
+    snapshots().finish_writing();  // The host holds one copy of the run at a time.
+    std::vector<Record> state = sound_state(iteration);
+    if (writes())
+      snapshots().start_writing(snapshots().weight_file(iteration), weight_records(model_), std::move(state));
+  }
+
+  void finish(Index iteration) {
+    catch_up();
+    if (iteration != first_ && progress_.skipped_in_a_row == iteration - first_) guard().refuse_skips(progress_);
+    if (snapshot_is_due(iteration)) snapshot(iteration);
+    final_state_ = sound_state(iteration);
+    if (iteration == settings_.schedule.max_iter) test_if_due(iteration);
     snapshots().finish_writing();
-    snapshots().start_writing(snapshots().weight_file(iteration), weight_records(model_),
-                              state_records(model_, settings_));
+    if (progress_.skipped > 0)
+      model_.notice_once(text(progress_.skipped, " of ", iteration, " updates overflowed and were skipped."));
   }
 
   Model model_;
   TrainSettings settings_;
+  bool allocated_ = false;
   bool tests_ = false;
-  std::vector<const Parameter*> zero_filled_;
   std::unique_ptr<Program> training_;
   std::unique_ptr<Program> testing_;
-  std::array<std::unique_ptr<Readout>, 2> readouts_;
-  std::unique_ptr<Readout> test_readout_;
+  std::array<std::optional<Readout>, 2> readouts_;
+  std::optional<Readout> test_readout_;
   std::optional<Sent> sent_;
   Progress progress_;
   Index first_ = 0;
   Index stride_ = 1;
   std::optional<StateFile> resumed_;
   std::vector<Record> final_state_;
+  std::optional<TrainingLog> log_;
   std::optional<Snapshots> snapshots_;
 };
 
 }  // namespace marvin
+
+// ==== device/nccl.hpp ================================================================================================
+// Ranks that add up through NCCL. They find each other by NCCL's own environment variables.
+
+#ifdef MARVIN_NCCL
+#include <nccl.h>
+
+namespace marvin {
+
+class NcclRanks : public Ranks {
+ public:
+  using Ranks::Ranks;
+
+  // With NCCL_COMM_ID set, every rank gets the same id, and rank 0 listens at that address.
+  void connect(const Device& device) override {
+    if (!device.is_gpu()) fail("ranks train on GPUs, and this one has none. WORLD_SIZE=1 makes it train alone");
+    ncclUniqueId id;
+    ncclComm_t communicator = nullptr;
+    require(ncclGetUniqueId(&id), "finding the other ranks");
+    require(ncclCommInitRank(&communicator, static_cast<int>(count), id, static_cast<int>(rank)),
+            "joining the other ranks");
+    communicator_ = communicator;
+  }
+
+  void sum(const Queue& queue, void* numbers, Index length, Element element) override {
+    const ncclDataType_t type = element == Element::Double  ? ncclDouble
+                                : element == Element::Float ? ncclFloat
+                                                            : ncclUint8;
+    require(ncclAllReduce(numbers, numbers, length, type, ncclSum, communicator_,
+                          queue.stream == cudaStreamLegacy ? nullptr : queue.stream),
+            "adding up over the ranks");
+    ++sums_;
+  }
+
+  // It waits for the other ranks, so it is no way out of an error. All graphs that hold a sum must be gone.
+  void disconnect() override {
+    if (communicator_) ncclCommDestroy(communicator_.exchange(nullptr));
+  }
+
+  Health health() const override {
+    ncclResult_t state = ncclSuccess;
+    if (communicator_) ncclCommGetAsyncError(communicator_, &state);
+    return {sums_, state == ncclSuccess || state == ncclInProgress ? "" : ncclGetErrorString(state)};
+  }
+
+ private:
+  static void require(ncclResult_t status, const char* doing) {
+    if (status == ncclSuccess) return;
+    fail("NCCL failed while ", doing, ": ", ncclGetErrorString(status), ". ", ncclGetLastError(nullptr));
+  }
+
+  std::atomic<ncclComm_t> communicator_{nullptr};
+  std::atomic<Index> sums_{0};
+};
+
+}  // namespace marvin
+
+#endif
+
+namespace marvin {
+
+inline std::shared_ptr<Ranks> nccl_ranks([[maybe_unused]] Index rank, Index count) {
+#ifdef MARVIN_NCCL
+  return std::make_shared<NcclRanks>(rank, count);
+#else
+  fail("training on ", count, " GPUs needs NCCL, and this build has none. Install it (pip install nvidia-nccl-cu",
+       CUDART_VERSION / 1000, ") and compile again, or train on one GPU with --device N");
+#endif
+}
+
+}  // namespace marvin
+
+// ==== cli/launchers.hpp ==============================================================================================
+// What torchrun, mpirun and srun tell a process about its place in a job, and what NCCL must be told in turn.
+
+namespace marvin::cli {
+
+struct Seat {
+  Index rank = 0;
+  Index count = 1;
+  Index local_rank = 0;  // Among those on this machine.
+  bool one_machine = true;
+  std::string job{};  // Tells it from other jobs, if the launcher can.
+
+  // Launchers start each other, so the innermost comes first.
+  static Seat from_environment() {
+    struct Launcher {
+      const char *sign, *rank, *count, *local_rank, *local_count, *job;
+    };
+    // A batch script has Slurm's other variables too, but only srun gives it a step's.
+    constexpr std::array<Launcher, 4> kLaunchers{{
+        {"WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"},
+        {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
+         "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"},
+        {"MPI_LOCALNRANKS", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "SLURM_JOB_ID"},
+        {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE",
+         "SLURM_JOB_ID"},
+    }};
+    for (const Launcher& names : kLaunchers) {
+      if (environment(names.sign).empty()) continue;
+      const Index count = environment_number(names.count).value_or(1);
+      if (count <= 1) break;
+      const Index rank = environment_number(names.rank).value_or(count);
+      if (rank >= count) fail(names.count, " is ", count, ", so ", names.rank, " must be set, from 0 to ", count - 1);
+      return {rank, count, environment_number(names.local_rank).value_or(0),
+              environment(names.local_count) == environment(names.count), environment(names.job)};
+    }
+    return {};
+  }
+
+  // `named` are those of --device. A scheduler may show each rank only its own GPU.
+  int gpu(const std::vector<int>& named, int visible) const {
+    if (named.empty()) return visible == 1 ? 0 : static_cast<int>(local_rank);
+    if (local_rank >= std::ssize(named))
+      fail("--device needs an entry for each rank on a machine, and has none for local rank ", local_rank);
+    return named[local_rank];
+  }
+
+  // torchrun itself may hold MASTER_PORT.
+  Index port() const {
+    constexpr Index kFirstPort = 20000;
+    constexpr std::size_t kPorts = 10000;
+    const auto of_job = kFirstPort + static_cast<Index>(std::hash<std::string>()(job) % kPorts);
+    const Index master = environment_number("MASTER_PORT").value_or(of_job);
+    if (master >= UINT16_MAX) fail("MASTER_PORT must be below ", UINT16_MAX, ", as the next port is the one used");
+    return master + 1;
+  }
+
+  std::map<std::string, std::string> nccl_variables(const std::vector<int>& named_gpus) const {
+    std::string host = one_machine ? "localhost" : environment("MASTER_ADDR");
+    if (host.empty()) fail("the ranks may be on several machines: set MASTER_ADDR to the address of rank 0's");
+    std::map<std::string, std::string> variables;
+    if (host == "localhost" || host == "::1" || host.starts_with("127.")) {
+      host = "127.0.0.1";
+      variables["NCCL_SOCKET_IFNAME"] = "lo";
+    }
+    const bool is_ipv6 = host.find(':') != std::string::npos;
+    variables["NCCL_COMM_ID"] = text(is_ipv6 ? '[' + host + ']' : host, ':', port());
+    // NCCL lets ranks share a card only if it takes them for different machines. That is for tests: it is slow.
+    if (std::set(named_gpus.begin(), named_gpus.end()).size() < named_gpus.size()) {
+      variables.insert({{"NCCL_HOSTID", text("marvin-rank-", rank)},
+                        {"NCCL_NET", "Socket"},
+                        {"NCCL_P2P_DISABLE", "1"},
+                        {"NCCL_SHM_DISABLE", "1"},
+                        {"NCCL_IB_DISABLE", "1"}});
+    }
+    return variables;
+  }
+};
+
+}  // namespace marvin::cli
+
+// ==== cli/other_ranks.hpp ============================================================================================
+// The processes that rank 0 starts for a list of GPUs, and a thread that ends a rank when the others are lost.
+
+namespace marvin::cli {
+
+inline void set_environment(const std::map<std::string, std::string>& variables) {
+  for (const auto& [name, value] : variables) ::setenv(name.c_str(), value.c_str(), 1);
+}
+
+class OtherRanks {
+ public:
+  // Sets the variables that torchrun would, for them and for this process as rank 0. They die with it.
+  void start(Names command, Index count) {
+    std::vector<char*> words(command.size() + 1);
+    for (std::size_t i = 0; i < command.size(); ++i) words[i] = command[i].data();
+    set_environment(
+        {{"WORLD_SIZE", text(count)}, {"LOCAL_WORLD_SIZE", text(count)}, {"MASTER_PORT", text(free_port() - 1)}});
+    for (Index rank = count - 1; rank >= 0; --rank) {
+      set_environment({{"RANK", text(rank)}, {"LOCAL_RANK", text(rank)}});
+      if (rank > 0) ranks_[spawn(words)] = rank;
+    }
+  }
+
+  // Empty unless one has failed since the last call.
+  std::string failure() const {
+    for (const auto& [process, rank] : ranks_) {
+      int status = 0;
+      if (::waitpid(process, &status, WNOHANG) != process) continue;
+      if (WIFSIGNALED(status)) return text("rank ", rank, " was killed by signal ", WTERMSIG(status));
+      if (WEXITSTATUS(status) != 0) return text("rank ", rank, " ended with status ", WEXITSTATUS(status));
+    }
+    return "";
+  }
+
+  void wait() const {
+    for (const auto& [process, rank] : ranks_) ::waitpid(process, nullptr, 0);
+  }
+
+ private:
+  static int free_port() {
+    const FileDescriptor probe(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    sockaddr_in address{};
+    address.sin_family = AF_INET;
+    address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+    socklen_t size = sizeof address;
+    auto* const generic = reinterpret_cast<sockaddr*>(&address);
+    if (probe.number() < 0 || ::bind(probe.number(), generic, size) != 0 ||
+        ::getsockname(probe.number(), generic, &size) != 0)
+      fail("cannot find a port for the ranks to meet at: ", system_message());
+    return ntohs(address.sin_port);
+  }
+
+  static pid_t spawn(const std::vector<char*>& words) {
+    constexpr int kCannotRun = 127;
+    const pid_t parent = ::getpid();
+    const pid_t process = ::fork();
+    if (process < 0) fail("cannot start another rank: ", system_message());
+    if (process > 0) return process;
+    if (::prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && ::getppid() == parent) ::execv(words[0], words.data());
+    ::_exit(kCannotRun);
+  }
+
+  std::map<pid_t, Index> ranks_;
+};
+
+// A rank whose peer is gone waits on the GPU for ever, where no exception can reach it. So this ends the process.
+class Watchdog {
+ public:
+  Watchdog(const Ranks& ranks, const OtherRanks& others)
+      : ranks_(ranks), others_(others), thread_([this](const std::stop_token& stop) { watch(stop); }) {}
+
+ private:
+  static constexpr Index kLooksPerSecond = 20;
+
+  void watch(const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      if (const std::string cause = trouble(); !cause.empty()) {
+        std::fputs(
+            text("error: rank ", ranks_.rank, " stops, as ", cause, ". --resume goes on from the last snapshot\n")
+                .c_str(),
+            stderr);
+        ::_exit(1);
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(1000 / kLooksPerSecond));
+    }
+  }
+
+  // Looks are counted, not time, so a job may be suspended.
+  std::string trouble() {
+    if (std::string failure = others_.failure(); !failure.empty()) return failure;
+    const Ranks::Health health = ranks_.health();
+    if (!health.error.empty()) return text("it has lost another rank (", health.error, ')');
+    idle_looks_ = std::exchange(sums_, health.sums) == health.sums ? idle_looks_ + 1 : 0;
+    if (idle_looks_ <= patience_ * kLooksPerSecond) return "";
+    return text("the ranks have not all answered for ", patience_, " seconds (MARVIN_TIMEOUT)");
+  }
+
+  const Ranks& ranks_;
+  const OtherRanks& others_;
+  Index patience_ = environment_number("MARVIN_TIMEOUT").value_or(1800);
+  Index sums_ = 0;
+  Index idle_looks_ = 0;
+  std::jthread thread_;  // Last, so that it starts after the others and ends before them.
+};
+
+}  // namespace marvin::cli
+
+// ==== cli/job.hpp ====================================================================================================
+// Makes this process one rank of a training job, if a launcher or a list of GPUs asks for several.
+
+namespace marvin::cli {
+
+class Job {
+ public:
+  // Leaves the options with this rank's one GPU.
+  explicit Job(Arguments& arguments) {
+    Options& options = arguments.options;
+    if (Seat::from_environment().count == 1) start_other_ranks(arguments);
+    const Seat seat = Seat::from_environment();
+    if (seat.count == 1) return;
+    ranks_ = options.ranks = nccl_ranks(seat.rank, seat.count);
+    set_environment(seat.nccl_variables(options.devices));
+    options.devices = {seat.gpu(options.devices, gpu_count())};
+    watchdog_.emplace(*ranks_, others_);
+  }
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  // After an error the connections stay open until it is printed: closing them would get this process killed first.
+  ~Job() {
+    watchdog_.reset();
+    if (!ranks_ || std::uncaught_exceptions() > 0) return;
+    ranks_->disconnect();
+    others_.wait();
+  }
+
+ private:
+  // A machine with one GPU or none trains any net file by itself, with the same summed batch.
+  static std::vector<int> gpus_of_file(const Arguments& arguments) {
+    Options quiet = arguments.options;
+    quiet.console = std::make_shared<Console>();
+    const std::vector<int> gpus = NetFile(arguments.operand(0), quiet).block<TrainSettings>("train").gpus;
+    const bool alone = gpus.size() < 2 || (gpu_count() < 2 && std::ranges::max(gpus) >= gpu_count());
+    return alone ? std::vector<int>() : gpus;
+  }
+
+  void start_other_ranks(Arguments& arguments) {
+    std::vector<int>& gpus = arguments.options.devices;
+    if (gpus.empty()) gpus = gpus_of_file(arguments);
+    if (gpus.size() < 2) return;
+    nccl_ranks(0, std::ssize(gpus));  // What would fail in every rank is said once.
+    Device::require_gpu(std::ranges::max(gpus));
+    Names ids;
+    for (const int id : gpus) ids.push_back(text(id));
+    Names command{std::filesystem::read_symlink("/proc/self/exe"), "train"};
+    command.insert(command.end(), arguments.words.begin(), arguments.words.end());
+    command.push_back("--device=" + join(ids, ","));
+    others_.start(command, std::ssize(gpus));
+  }
+
+  std::shared_ptr<Ranks> ranks_;
+  OtherRanks others_;
+  std::optional<Watchdog> watchdog_;
+};
+
+}  // namespace marvin::cli
 
 // ==== cli/run_commands.hpp ===========================================================================================
 // marvin train, test and extract.
 
 namespace marvin::cli {
 
-inline int train(Arguments& arguments) {
-  if (arguments.has("--resume") && arguments.operands.size() > 1)
-    throw UsageError("--resume finds its own snapshot, so it takes no WEIGHTS or ITERATION");
-  Index first = arguments.operands.size() > 2 ? whole_number(arguments.operand(2), "the iteration") : 0;
+inline int train_as_one_rank(Arguments& arguments, Index first) {
+  Terminal& terminal = *arguments.terminal;
   Solver solver(arguments.operand(0), arguments.options);
+  Ranks& ranks = solver.model().ranks();
   solver.Malloc(Training);
   solver.randInit();
   const Names weight_files = split(arguments.operand(1));
   for (const std::string& file : weight_files) solver.loadWeights(file);
   if (arguments.operands.size() > 2 && !weight_files.empty()) solver.resume(weight_files.back(), first);
   if (arguments.has("--resume")) first = solver.resume();
-  Terminal& terminal = *arguments.terminal;
   terminal.notice(text("Training on the ", solver.model().device.name(), " in ", about(kStorage).name, " with seed ",
-                       solver.model().seed, '.'));
+                       solver.model().seed,
+                       ranks.count > 1 ? text(", as the first of ", ranks.count, " ranks.") : "."));
   terminal.catch_signals();
-  if (!solver.train(first)) {
-    terminal.notice("Interrupted. The last snapshot holds all that was learned: train with --resume to go on.");
-    return 128 + terminal.signal_number();
-  }
-  solver.saveWeights(solver.path + ".marvin");
-  terminal.notice("Wrote " + printable(solver.path + ".marvin"));
-  return 0;
+  const bool finished = solver.train(first);
+  if (finished) solver.saveWeights(solver.path + ".marvin");
+  // The other ranks wait here until the files are written: a launcher that saw one end might kill the rest.
+  const Index signal = ranks.largest(solver.model().device, terminal.signal_number());
+  terminal.notice(finished
+                      ? "Wrote " + printable(solver.path + ".marvin")
+                      : "Interrupted. The last snapshot holds all that was learned: train with --resume to go on.");
+  return finished || ranks.rank > 0 ? 0 : 128 + static_cast<int>(signal);
+}
+
+inline int train(Arguments& arguments) {
+  if (arguments.has("--resume") && arguments.operands.size() > 1)
+    throw UsageError("--resume finds its own snapshot, so it takes no WEIGHTS or ITERATION");
+  const Index first = arguments.operands.size() > 2 ? whole_number(arguments.operand(2), "the iteration") : 0;
+  const Job job(arguments);
+  const Index rank = arguments.options.ranks ? arguments.options.ranks->rank : 0;
+  if (rank == 0) return train_as_one_rank(arguments, first);
+  arguments.terminal->mute();
+  return at_place(text("rank ", rank), [&] { return train_as_one_rank(arguments, first); });
 }
 
 inline Names trained_weights(const Model& model) {
@@ -13006,11 +15817,6 @@ inline double milliseconds_per_iteration(Program& program) {
 // The card's own figures: memory at its nominal rate, and dense 16-bit products at the rate of its generation.
 inline double floor_milliseconds(const Device& device, const Step& step) {
   if (!device.is_gpu()) return 0;
-  const auto kilohertz = [&](cudaDeviceAttr clock) {
-    int value = 0;
-    check(cudaDeviceGetAttribute(&value, clock, device.id()), "reading the GPU's clocks");
-    return static_cast<double>(value);
-  };
   const cudaDeviceProp& card = device.properties();
   const int flops_per_clock = !kMixedPrecision                      ? 256
                               : card.major == 9 || card.major == 10 ? 4096
@@ -13021,8 +15827,8 @@ inline double floor_milliseconds(const Device& device, const Step& step) {
     for (const Value* value : *touched)
       bytes += value->name == "workspace" || value->name.starts_with("data/") ? 0 : static_cast<double>(value->bytes());
   }
-  return greater(step.flops / (kilohertz(cudaDevAttrClockRate) * card.multiProcessorCount * flops_per_clock),
-                 bytes / (kilohertz(cudaDevAttrMemoryClockRate) * card.memoryBusWidth / 4));
+  return greater(step.flops / (device.kilohertz() * card.multiProcessorCount * flops_per_clock),
+                 bytes / device.bytes_per_millisecond());
 }
 
 // Each step alone, as a short chain of itself. That spoils the net's numbers, so it comes last.
@@ -13034,13 +15840,15 @@ inline std::vector<StepTime> time_steps(Program& program) {
   program.walk([&](const Step& step, const std::function<void()>& launch) {
     double milliseconds = stopwatch.milliseconds(launch);
     if (device.is_gpu()) {
-      const CudaGraph graph(device, CudaGraph::chain({step.launch, {}, step.awaits_inputs}, kRepeats));
+      const CudaGraph graph(device, CudaGraph::chain({step.launch, {}, step.awaits_inputs, true}, kRepeats));
       graph.launch();
       milliseconds = stopwatch.milliseconds([&] { graph.launch(); }) / kRepeats;
     }
     const bool planned = step.convolution && step.convolution->choice.engine;
     times.push_back(
-        {step.name(), planned ? step.convolution->choice.name() : "", milliseconds, floor_milliseconds(device, step)});
+        {step.name(),
+         planned ? step.convolution->choice.name() + (step.convolution->choice.plan.pools ? " with pool" : "") : "",
+         milliseconds, floor_milliseconds(device, step)});
   });
   return times;
 }
@@ -13140,12 +15948,15 @@ inline std::vector<Command> commands() {
       {"info", "NET|FILE", 1, 1, "list a net's shapes, parameters, FLOPs and memory, or a file's tensors",
        "It needs no GPU, and with --shape for each data response no data files. A label's shape may be left out.\n"
        "FLOPs are the multiplications and additions of products, for one batch.",
-       "--set,--shape,--no-fuse", info},
+       "--set,--shape,--no-fuse,--json", info},
       {"time", "NET", 1, 1, "time an iteration, and each step of it",
        "The weights come from the fillers. Inference runs up to the net's last response.",
        running + "--shape,--phase,--json", time},
       {"layers", "", 0, 0, "print the reference of all layers and settings",
        "This is docs/layers.md, with any layers that this program adds.", "--json", layers},
+      {"doctor", "", 0, 0, "check the driver, the cards and the libraries, and say what to fix",
+       "It runs a small convolution on each card against the CPU. The exit status is 1 if there is something to fix.",
+       "", doctor},
   };
 }
 
@@ -13167,11 +15978,6 @@ inline std::string help(const Command& command) {
     page += text("  ", std::left, std::setw(28), text(flag.name, ' ', flag.value ? flag.value : ""), flag.help, '\n');
   }
   return page;
-}
-
-inline std::string version() {
-  return text("marvin ", kVersion, " (StorageT=", about(kStorage).name, " ComputeT=", about(kCompute).name, ", CUDA ",
-              CUDART_VERSION / 1000, '.', CUDART_VERSION % 1000 / 10, ", cuDNN ", cudnnGetVersion(), ")\n");
 }
 
 inline int dispatch(const Names& words) {
@@ -13206,6 +16012,418 @@ inline int command_line(int argc, const char* const* argv) {
     return dynamic_cast<const cli::UsageError*>(&error) ? 2 : 1;
   }
 }
+
+}  // namespace marvin
+
+// ==== embed/helpers.hpp ==============================================================================================
+// The small names that programs written for the original Marvin use beside Net and Solver.
+
+namespace marvin {
+
+[[noreturn]] inline void FatalError(int line = 0) { fail("fatal error at line ", line); }
+inline void checkCUDA(int line, cudaError_t status) { check(status, text("running line ", line)); }
+
+inline std::size_t numel(const std::vector<int>& dim) { return Shape(dim.begin(), dim.end()).count(); }
+
+inline Names getStringVector(const std::string& list) { return split(list); }
+
+inline std::vector<std::vector<int>> getIntVectorVector(const std::string& lists) {
+  std::vector<std::vector<int>> result;
+  for (const std::vector<Index>& list : cli::channel_lists(lists)) {
+    if (std::any_of(list.begin(), list.end(), [](Index number) { return number > INT32_MAX; }))
+      fail(quote(lists), " holds a number that is too large for an int");
+    result.emplace_back(list.begin(), list.end());
+  }
+  return result;
+}
+
+inline std::chrono::steady_clock::time_point& last_tic() {
+  thread_local std::chrono::steady_clock::time_point time;
+  return time;
+}
+
+inline void tic() { last_tic() = std::chrono::steady_clock::now(); }
+
+// Prints and returns the seconds since tic().
+inline double toc() {
+  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - last_tic()).count();
+  std::printf("Time passes %g seconds\n", seconds);
+  return seconds;
+}
+
+}  // namespace marvin
+
+// The original has all of these as macros, so programs use them outside the namespace.
+using marvin::ComputeT;
+using marvin::StorageT;
+inline constexpr std::size_t sizeofStorageT = sizeof(StorageT);
+inline constexpr std::size_t sizeofComputeT = sizeof(ComputeT);
+#define CPUCompute2StorageT(x) (::marvin::narrow(x))
+#define GPUCompute2StorageT(x) (::marvin::narrow(x))
+#define CPUStorage2ComputeT(x) (::marvin::widen(x))
+#define GPUStorage2ComputeT(x) (::marvin::widen(x))
+
+// ==== embed/net_program.hpp ==========================================================================================
+// The program of a Net, which may be a global, and may have others beside it on other threads.
+
+namespace marvin {
+
+class NetProgram {
+ public:
+  NetProgram() = default;
+  NetProgram(const NetProgram&) = delete;
+  NetProgram& operator=(const NetProgram&) = delete;
+  ~NetProgram() { reset(); }
+
+  // Runs one batch, after planning for the goal if there is no program yet.
+  void run(Model& model, const std::function<Goal()>& goal) {
+    if (program_) return program_->run();
+    const std::lock_guard lock(all().mutex);  // Nets that timed their plans at once would time each other.
+    auto program = std::make_unique<Program>(model, goal());
+    Program::load({program.get()});
+    program->run();
+    program_ = std::move(program);
+    all().loaded.insert(this);
+    // CUDA and cuDNN start after a global net does, and so end before it. Handlers run in reverse order, so this one
+    // frees the plans and ends the data threads while all that loading has started is still there.
+    std::atexit([] {
+      const std::lock_guard last(all().mutex);
+      while (!all().loaded.empty()) (*all().loaded.begin())->reset();
+    });
+  }
+
+  void reset() {
+    const std::lock_guard lock(all().mutex);
+    all().loaded.erase(this);
+    program_.reset();
+  }
+
+ private:
+  struct All {
+    std::recursive_mutex mutex;
+    std::set<NetProgram*> loaded;
+  };
+
+  static All& all() {
+    static auto* const programs = new All;  // Outlives global nets.
+    return *programs;
+  }
+
+  std::unique_ptr<Program> program_;
+};
+
+}  // namespace marvin
+
+// ==== embed/handover.hpp =============================================================================================
+// The response of a data layer that has data of its own, which a host program may either read or write.
+
+namespace marvin {
+
+// Shows each batch in the program's buffer. Once the buffer holds anything else, the program has written to it, and
+// from then on it replaces the batch. A plain cudaMemcpy leaves no other trace.
+struct Handover : Layer {
+  struct Buffers {
+    Value* open = nullptr;     // The program's.
+    Value* shown = nullptr;    // What the net last put there.
+    Value* written = nullptr;  // An int.
+  };
+
+  Buffers buffers;
+
+  explicit Handover(const Buffers& shared) : buffers(shared) {}
+
+  // They start as negative zeros, so that writing zeros shows too.
+  static Buffers allocate(Model& model, const Value& batch) {
+    const std::vector<StorageT> blank(batch.shape.count(), narrow(-ComputeT{0}));
+    const auto make = [&](const char* role, const Format& format) {
+      Value* value = model.shared(text("handover/", role, '/', batch.name), format);
+      value->allocate(model.device);
+      return value;
+    };
+    const Format format = Format::dense(batch.shape);
+    const Buffers made{make("open", format), make("shown", format), make("written", Format::array<int>(1))};
+    for (const Value* value : {made.open, made.shown})
+      model.device.copy(value->address(), blank.data(), value->bytes());
+    return made;
+  }
+
+  static MARVIN_HOST_DEVICE void notice(Index i, In open, In shown, int* written) {
+    if (*written == 0 && (open[i] != shown[i] || std::signbit(open[i]) != std::signbit(shown[i]))) *written = 1;
+  }
+
+  static MARVIN_HOST_DEVICE void hand_over(Index i, const int* written, StorageT* open, StorageT* shown, In served,
+                                           Out batch) {
+    if (*written != 0) return batch.put(i, widen(open[i]));
+    shown[i] = open[i] = narrow(served[i]);
+  }
+
+  bool narrows_input() const override { return true; }
+
+  void forward(Steps& steps) override {
+    const Grid grid{in[0]->shape.count()};
+    steps.each<notice>(grid, buffers.open, buffers.shown, buffers.written);
+    steps.each<hand_over>(grid, buffers.written, buffers.open, buffers.shown, in[0], in[0]);
+  }
+};
+
+}  // namespace marvin
+
+// ==== embed/response.hpp =============================================================================================
+// Response: a named tensor of a net, as a host program reads and writes it.
+
+namespace marvin {
+
+class Response {
+ public:
+  const std::string name;
+  const std::vector<int> dim;
+  StorageT* const dataGPU;  // Dense and channel-first, for as long as the net lives. On the CPU it is host memory.
+
+  Response(Model& model, std::string response, const Handover::Buffers& buffers, bool is_input)
+      : name(std::move(response)),
+        dim(buffers.open->shape.begin(), buffers.open->shape.end()),
+        dataGPU(buffers.open->data<StorageT>()),
+        model_(model),
+        buffers_(buffers),
+        is_input_(is_input) {}
+
+  std::size_t numel() const { return value().shape.count(); }
+  std::size_t numBytes() const { return value().bytes(); }
+
+  void set(std::span<const ComputeT> numbers) {
+    if (!is_input_) fail("response ", quote(name), " cannot be set: only the outputs of data layers can");
+    if (numbers.size() != numel())
+      fail("response ", quote(name), " is ", value().shape, ", so it takes ", numel(), " numbers, not ",
+           numbers.size());
+    const ComputeT largest = kStorage == Element::Half ? 65504 : std::numeric_limits<ComputeT>::max();
+    const auto bad = std::find_if_not(numbers.begin(), numbers.end(), [&](auto x) { return std::abs(x) <= largest; });
+    if (bad != numbers.end())
+      fail("response ", quote(name), " cannot hold ", *bad,
+           ": it is not finite, or too large for this build's precision");
+    const Device& device = model_.device;
+    device.copy(staging(), numbers.data(), std::ssize(numbers) * sizeof(ComputeT));
+    launch_each({&device}, grid(), UploadKernel{kCompute, staging(), DenseOrder(value()), value().out()});
+    if (buffers_.written) send(device, *buffers_.written, 1);
+  }
+
+  // Waits for the device, and throws if a kernel has met bad data.
+  std::vector<ComputeT> get() {
+    std::vector<ComputeT> numbers(numel());
+    launch_each({&model_.device}, grid(), DownloadKernel{value().in(), DenseOrder(value()), staging()});
+    model_.device.copy(numbers.data(), staging(), std::ssize(numbers) * sizeof(ComputeT));
+    model_.check_faults();
+    return numbers;
+  }
+
+ private:
+  friend class Net;
+
+  const Value& value() const { return *buffers_.open; }
+  Grid grid() const { return DenseOrder::grid(value().shape); }
+
+  // The device converts the numbers. Allocating for that on each call would cost as much as a small net.
+  ComputeT* staging() {
+    model_.device.select();
+    if (!staging_) staging_ = model_.device.allocate(value().shape.count() * Index{sizeof(ComputeT)});
+    return reinterpret_cast<ComputeT*>(staging_.get());
+  }
+
+  Model& model_;
+  Handover::Buffers buffers_;  // Only `open`, unless a data layer serves it too.
+  bool is_input_;
+  Memory staging_;
+};
+
+}  // namespace marvin
+
+// ==== embed/net.hpp ==================================================================================================
+// Net: running a net from a host program.
+
+namespace marvin {
+
+class Net {
+ public:
+  // Serves as a Response*. A response costs memory and fusion, so it is asked for only when this is used.
+  struct ListedResponse {
+    Net* net;
+    std::string name;
+
+    operator Response*() const { return net->getResponse(name); }
+    Response* operator->() const { return *this; }
+  };
+
+  // Those of the phase, in the file's order, after Malloc().
+  std::vector<const LayerEntry*> layers;
+  std::vector<ListedResponse> responses;
+
+  // Reads the file, and does not touch CUDA.
+  explicit Net(const std::string& net_file, Options options = {})
+      : model_(net_file, std::move(options)), settings_(model_.file.block<RunSettings>("test")) {}
+
+  // Starts the device, checks the shapes and makes room for the parameters. Returns their bytes.
+  std::size_t Malloc(Phase phase = Testing) {
+    if (allocated_) fail("Malloc was already called for ", quote(model_.file.path()));
+    if (phase == TrainingTesting) fail("Malloc takes Training or Testing");
+    model_.start(settings_);
+    GraphBuilder(model_, {.phase = phase, .losses = false, .every_layer = true}).build();
+    const Index bytes = model_.allocate_parameters();
+    phase_ = phase;
+    allocated_ = true;
+    list_layers();
+    for (const auto& [name, shape] : model_.options.shapes) getResponse(name);
+    // A batch that feeds on the one before cannot be run again, so nothing can be left until it is asked for.
+    const auto feeds_back = [](const LayerEntry* layer) { return !layer->instantiate()->feedback().empty(); };
+    if (std::any_of(layers.begin(), layers.end(), feeds_back)) {
+      for (const ListedResponse& response : responses) getResponse(response.name);
+    }
+    return bytes;
+  }
+
+  void randInit() {
+    begin("randInit");
+    fill_weights(model_);
+    for (auto& [key, parameter] : model_.parameters) parameter.loaded = !parameter.statistic;
+    program_.reset();
+  }
+
+  void loadWeights(const std::string& file, bool /*diff*/ = false) {
+    begin("loadWeights");
+    model_.partial = false;  // Malloc declared every parameter.
+    load_weights(model_, file);
+    weight_files_.push_back(file);
+    program_.reset();  // What can be folded depends on which statistics there are.
+  }
+
+  // The first call for a name plans the net anew and, after forward(), runs the last batch again.
+  Response* getResponse(const std::string& name) {
+    if (const auto known = asked_.find(name); known != asked_.end()) return &known->second;
+    begin("getResponse");
+    Response* response = &asked_.try_emplace(name, open(name)).first->second;
+    const Index batches = model_.batches(phase_);
+    try {
+      program_.reset();
+      if (has_run_) model_.set_batches(phase_, batches - 1), forward();
+    } catch (...) {
+      asked_.erase(name);
+      model_.set_batches(phase_, batches);
+      throw;
+    }
+    return response;
+  }
+
+  // Sends one batch to the default stream, and does not wait for it.
+  void forward() {
+    begin("forward");
+    program_.run(model_, [this] { return whole_goal(); });
+    has_run_ = true;
+  }
+
+  // As `marvin test`. Returns the accuracy of each loss.
+  std::vector<ComputeT> test(const Names& names = {}, const Names& files = {}, int batches_per_file = 0) {
+    begin("test");
+    if (batches_per_file < 0) fail("test cannot save every ", batches_per_file, " batches");
+    has_run_ = false;
+    Tester tester(model_, settings_, {names, files, batches_per_file, weight_files_});
+    std::vector<ComputeT> accuracies;
+    for (const Reading& reading : tester.run()) accuracies.push_back(static_cast<ComputeT>(reading.accuracy()));
+    return accuracies;
+  }
+
+  // As `marvin activate`.
+  void getTopActivations(const std::string& data, const Names& names, const std::vector<std::vector<int>>& channels,
+                         const std::string& prefix, int top, int most_batches) {
+    begin("getTopActivations");
+    if (names.size() != channels.size() || top < 1 || most_batches < 1)
+      fail("getTopActivations needs a list of channels for each response, and at least one patch and one batch");
+    ActivationRequest request{{}, data, names, {}, prefix, top, most_batches};
+    for (const std::vector<int>& list : channels) request.channels.emplace_back(list.begin(), list.end());
+    has_run_ = false;
+    save_top_activations(model_, has_data(model_.file, Training) ? Training : Testing, request);
+  }
+
+  const Device& device() const { return model_.device; }
+
+ private:
+  void begin(const char* call) const {
+    if (!allocated_) fail("call Malloc before ", call);
+    model_.device.select();
+  }
+
+  void list_layers() {
+    std::set<std::string> seen;
+    for (const LayerEntry& layer : model_.file.layers()) {
+      if (!layer.runs_in(phase_)) continue;
+      layers.push_back(&layer);
+      for (const std::string& name : layer.out) {
+        if (seen.insert(name).second) responses.push_back({this, name});
+      }
+    }
+  }
+
+  Goal empty_goal() const { return {.phase = phase_, .losses = false}; }
+
+  // A data layer's output goes by its name even where a later layer works on it in place.
+  Response open(const std::string& name) {
+    Goal goal = empty_goal();
+    const auto serves = [&](const LayerEntry* layer) { return layer->is_data() && contains(layer->out, name); };
+    const bool is_input = std::any_of(layers.begin(), layers.end(), serves);
+    (is_input ? goal.served : goal.kept) = {name};
+    const std::unique_ptr<Graph> graph = GraphBuilder(model_, goal).build();
+    Value* value = is_input ? graph->served.at(name) : graph->kept.at(name);
+    const bool is_given = model_.options.shapes.contains(name);
+    if (is_input && !is_given && !value->base) return {model_, name, Handover::allocate(model_, *value), true};
+    if (is_given) value = model_.shared("given/" + name, Format::dense(value->shape));
+    value->root().allocate(model_.device);
+    return {model_, name, {&value->root()}, is_input};
+  }
+
+  // Only the layers that the responses asked for need.
+  Goal whole_goal() {
+    Goal goal = empty_goal();
+    for (const auto& [name, response] : asked_) (response.is_input_ ? goal.served : goal.kept).push_back(name);
+    // A layer with state must see every batch, or it would be behind when it is asked for.
+    const auto is_state = [](const auto& entry) { return entry.first.starts_with("state/"); };
+    if (goal.kept.empty() || std::any_of(model_.shared_values().begin(), model_.shared_values().end(), is_state)) {
+      for (const std::string& end : GraphBuilder(model_, goal).ends()) goal.kept.push_back(end);
+    }
+    const std::unique_ptr<Graph> needed = GraphBuilder(model_, goal).build();
+    for (const Value& value : needed->values) {
+      const Parameter* parameter = value.parameter;
+      if (parameter && !parameter->loaded && !parameter->statistic)
+        fail("neither loadWeights nor randInit has supplied ", quote(parameter->name), ' ', parameter->file_shape);
+    }
+    goal.finish = [this](Graph& graph) {
+      for (const auto& [name, batch] : graph.served) attach(graph, *batch, asked_.at(name).buffers_);
+    };
+    return goal;
+  }
+
+  // Joins the output of a data layer to the program's buffer.
+  static void attach(Graph& graph, Value& batch, const Handover::Buffers& buffers) {
+    Layer& data = *batch.producer;
+    if (buffers.written) {
+      auto handover = std::make_unique<Handover>(buffers);
+      handover->entry = data.entry;
+      handover->in = {&batch};
+      const auto is_data = [&](const auto& layer) { return layer.get() == &data; };
+      graph.insert(std::next(std::find_if(graph.layers.begin(), graph.layers.end(), is_data)), std::move(handover), {});
+      return;
+    }
+    batch.element = kStorage;
+    batch.base = buffers.open;
+    batch.lasting = false;
+    std::replace(data.out.begin(), data.out.end(), &batch, static_cast<Value*>(nullptr));
+  }
+
+  Model model_;
+  RunSettings settings_;
+  Phase phase_ = Testing;
+  bool allocated_ = false;
+  Names weight_files_;
+  std::map<std::string, Response> asked_;
+  bool has_run_ = false;
+  NetProgram program_;
+};
 
 }  // namespace marvin
 
