@@ -173,7 +173,8 @@ inline Plan build(const Problem& p, Index side, Index warps, Index cluster) {
                         operands.w,
                         Finish::of(p, operands),
                         queue.weights_are_settled};
-    cudaLaunchAttribute clustered{.id = cudaLaunchAttributeClusterDimension};
+    cudaLaunchAttribute clustered{};
+    clustered.id = cudaLaunchAttributeClusterDimension;
     clustered.val.clusterDim = {1, 1, static_cast<unsigned>(cluster)};
     const dim3 blocks(divide_up(launch.columns, side), divide_up(launch.rows, side), cluster);
     const cudaLaunchConfig_t configuration{blocks, dim3(warps * 32), 0, queue.stream, &clustered, cluster > 1};
