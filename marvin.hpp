@@ -7118,7 +7118,8 @@ inline Plan build(const Problem& p, Index side, Index warps, Index cluster) {
                         operands.w,
                         Finish::of(p, operands),
                         queue.weights_are_settled};
-    cudaLaunchAttribute clustered{.id = cudaLaunchAttributeClusterDimension};
+    cudaLaunchAttribute clustered{};
+    clustered.id = cudaLaunchAttributeClusterDimension;
     clustered.val.clusterDim = {1, 1, static_cast<unsigned>(cluster)};
     const dim3 blocks(divide_up(launch.columns, side), divide_up(launch.rows, side), cluster);
     const cudaLaunchConfig_t configuration{blocks, dim3(warps * 32), 0, queue.stream, &clustered, cluster > 1};
@@ -12155,8 +12156,6 @@ class Placement {
     }
   }
 
-  static Index size_of(const Value* value) { return round_up(value->bytes(), Device::kAlignment); }
-
   Index bytes() const { return bytes_; }
 
   void place(char* arena) const {
@@ -12164,6 +12163,8 @@ class Placement {
   }
 
  private:
+  static Index size_of(const Value* value) { return round_up(value->bytes(), Device::kAlignment); }
+
   // The smallest gap that is large enough, or else the end.
   Index take(Index size) {
     const auto gap = by_size_.lower_bound({size, 0});
@@ -12208,33 +12209,43 @@ class Placement {
 };
 
 // Reusing memory makes a step wait for its earlier users, which may be on a branch that could run beside it.
-// So what is cheap to keep is kept for some more steps.
-inline std::size_t lingering(const Value* value, Index total) {
+// So what is cheap to keep is kept for some more steps, unless that raises the peak of a large net.
+inline void let_linger(std::vector<Placement::Life>& lives, std::size_t steps) {
   constexpr Index kSmallNet = 64 << 20;
-  if (total <= kSmallNet || value->bytes() <= 1 << 16) return INT32_MAX;
-  return value->bytes() <= 32 << 20 ? 12 : value->bytes() <= 128 << 20 ? 3 : 0;
+  constexpr Index kLargeNet = Index{2} << 30;
+  Index total = 0;
+  std::vector<Index> alive(steps + 1);
+  for (const auto& [value, first, last] : lives)
+    alive[first] += value->bytes(), alive[last + 1] -= value->bytes(), total += value->bytes();
+  std::partial_sum(alive.begin(), alive.end(), alive.begin());
+  const Index ceiling = greater(kLargeNet, *std::max_element(alive.begin(), alive.end()));
+  for (auto& [value, first, last] : lives) {
+    const Index size = value->bytes();
+    if (total <= kSmallNet || size <= 1 << 16) last = steps - 1;
+    const std::size_t end = lesser(steps - 1, last + (size <= 32 << 20 ? 12 : size <= 128 << 20 ? 3 : 0));
+    while (last < end && alive[last + 1] + size <= ceiling) alive[++last] += size;
+  }
 }
 
 inline Placement plan_arena(const std::vector<Step>& steps) {
   std::vector<Placement::Life> lives;
   std::unordered_map<Value*, std::size_t> life_of;
-  Index total = 0;
   for (std::size_t i = 0; i < steps.size(); ++i) {
     for (const auto* touched : {&steps[i].reads, &steps[i].writes}) {
       for (Value* value : *touched) {
         Value* root = &value->root();
         if (root->lasting) continue;
         const auto [known, is_new] = life_of.try_emplace(root, lives.size());
-        if (is_new) lives.push_back({root, i, i}), total += Placement::size_of(root);
+        if (is_new) lives.push_back({root, i, i});
         lives[known->second].last = i;
       }
     }
   }
-  const std::size_t end = steps.size() - 1;
-  for (auto& life : lives) life.last = lesser(life.last + lingering(life.value, total), end);
+  let_linger(lives, steps.size());
 
   // Gaps are fewest when the large values come first. In training, those are the gradients at the end.
   Placement onward(lives, steps.size());
+  const std::size_t end = steps.size() - 1;
   for (auto& life : lives) life = {life.value, end - life.last, end - life.first};
   Placement backward(lives, steps.size());
   return backward.bytes() < onward.bytes() ? std::move(backward) : std::move(onward);
