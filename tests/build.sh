@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: tests/build.sh [marvin|embedding|half|float|double|bfloat16]...
+# Usage: tests/build.sh [marvin|embedding|fuzz|half|float|double|bfloat16]...
 # Builds what the tests load, where stale: the program, tests/embedding/, and tests/harness.cu as a library per precision.
 # MARVIN_BUILD is the output folder. MARVIN_TEST_CUDA=1 or 0 forces the GPU code of the last two on or off.
 set -euo pipefail
@@ -9,8 +9,8 @@ build=${MARVIN_BUILD:-build}
 targets=("$@")
 (($#)) || targets=(marvin embedding half float double bfloat16)
 for target in "${targets[@]}"; do
-  [[ $target =~ ^(marvin|embedding|half|float|double|bfloat16)$ ]] || {
-    echo "build.sh: unknown target '$target'; choose marvin, embedding, half, float, double or bfloat16" >&2
+  [[ $target =~ ^(marvin|embedding|fuzz|half|float|double|bfloat16)$ ]] || {
+    echo "build.sh: unknown target '$target'; choose marvin, embedding, fuzz, half, float, double or bfloat16" >&2
     exit 2
   }
 done
@@ -33,6 +33,11 @@ elif [[ $target == embedding ]]; then
   else
     flags+=(--cpu-only -O0 -Wall -Wextra -Werror -x c++ tests/embedding/examples.cu)
   fi
+elif [[ $target == fuzz ]]; then
+  output=$build/test/fuzz
+  mapfile -t inputs < <(find tests/fuzz.cpp src -type f | LC_ALL=C sort)
+  export CXX=clang++
+  flags=(--source tests/fuzz.cpp --cpu-only -O0 "-fsanitize=fuzzer,address,undefined" -fno-sanitize-recover=all)
 else
   output=$build/test/libmarvin_$target.so
   mapfile -t inputs < <(find tests/harness.cu src -type f | LC_ALL=C sort)

@@ -18,6 +18,7 @@ from support.tools import Tools  # noqa: E402
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--random-nets", type=int, default=6, help="how many nets test_random_nets.py draws")
     parser.addoption("--kills", type=int, default=10, help="how often test_interruptions.py kills a run")
+    parser.addoption("--fuzz-seconds", type=int, default=0, help="how long test_fuzz.py runs each target")
 
 
 def pytest_configure(config: pytest.Config) -> None:

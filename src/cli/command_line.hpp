@@ -4,6 +4,7 @@
 #include <iomanip>
 
 #include "activate_command.hpp"
+#include "cut_files.hpp"
 #include "doctor_command.hpp"
 #include "info_command.hpp"
 #include "layers_command.hpp"
@@ -107,6 +108,7 @@ namespace marvin {
 
 // What main() does. Returns the exit status: 1 for an error, 2 for bad usage.
 inline int command_line(int argc, const char* const* argv) {
+  const cli::CutFileGuard guard;
   try {
     return cli::dispatch({argv + 1, argv + argc});
   } catch (const std::exception& error) {

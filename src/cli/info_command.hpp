@@ -8,16 +8,17 @@
 
 namespace marvin::cli {
 
-// Columns from `first_number` on are aligned to the right.
+// Columns from `first_number` on are aligned to the right. One huge cell does not widen every row.
 inline std::string aligned(const std::vector<Names>& rows, std::size_t first_number) {
+  constexpr std::size_t kWidest = 100;
   std::vector<std::size_t> widths(rows.front().size());
   for (const Names& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = greater(widths[i], row[i].size());
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = greater(widths[i], lesser(row[i].size(), kWidest));
   }
   std::string table;
   for (Names row : rows) {
     for (std::size_t i = 0; i < row.size(); ++i)
-      row[i].insert(i < first_number ? row[i].size() : 0, widths[i] - row[i].size(), ' ');
+      row[i].insert(i < first_number ? row[i].size() : 0, widths[i] - lesser(row[i].size(), kWidest), ' ');
     table += join(row, "  ") + '\n';
   }
   return table;
@@ -36,6 +37,7 @@ inline std::string records_page(const std::string& path) {
 
 // Tensors start with a type's number and its size in four bytes, and no text holds a zero byte.
 inline bool holds_tensors(const std::string& path) {
+  if (path.ends_with(".json")) return false;  // It may be UTF-16.
   const MappedFile file(path);
   return file.bytes().substr(0, 16).find('\0') != std::string_view::npos || path.ends_with(".tensor") ||
          path.ends_with(".marvin") || path.ends_with(".npy");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <set>
+#include <span>
 
 #include "../steps/convert.hpp"
 
@@ -149,7 +150,7 @@ class GraphBuilder {
     layer->share = use.share;
     for (const std::string& name : use.in) {
       const auto input = graph.responses.find(name);
-      if (input == graph.responses.end()) refuse_input(graph, name);
+      if (input == graph.responses.end()) refuse_input(use, name);
       layer->in.push_back(input->second);
     }
     std::vector<const std::string*> outputs;
@@ -162,9 +163,10 @@ class GraphBuilder {
     }
   }
 
-  [[noreturn]] void refuse_input(const Graph& graph, const std::string& name) const {
+  [[noreturn]] void refuse_input(const Use& use, const std::string& name) const {
     Names known;
-    for (const auto& [other, value] : graph.responses) known.push_back(other);
+    for (const Use& earlier : std::span(uses_.data(), &use))
+      known.insert(known.end(), earlier.out.begin(), earlier.out.end());
     fail("no earlier layer of the ", goal_.data_phase == Training ? "Training" : "Testing",
          " phase produces its input ", quote(name), nearest_hint(name, known));
   }

@@ -22,8 +22,10 @@ struct Source {
   Index batch_size;
   Value* real_items = nullptr;  // In testing, an Index: the items of this batch that are not padding.
 
-  Index batches() const { return divide_up(items, batch_size); }
-  Index items_in(Index batch) const { return lesser(batch_size, items - batch % batches() * batch_size); }
+  MARVIN_HOST_DEVICE Index batches() const { return divide_up(items, batch_size); }
+  MARVIN_HOST_DEVICE Index items_in(Index batch) const {
+    return lesser(batch_size, items - batch % batches() * batch_size);
+  }
 };
 
 // How many of a response's rows stand for real items, when it may have several rows per item or several items per row.

@@ -8,6 +8,8 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <map>
+#include <mutex>
 #include <random>
 #include <string>
 #include <system_error>
@@ -47,14 +49,39 @@ class MappedFile {
     size_ = status.st_size;
     start_ = ::mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.number(), 0);
     if (start_ == MAP_FAILED) fail("cannot read ", quote(path), ": ", system_message());
+    const std::lock_guard lock(all().mutex);
+    all().names[start_] = {size_, quote(path)};
   }
   MappedFile(const MappedFile&) = delete;
   MappedFile& operator=(const MappedFile&) = delete;
-  ~MappedFile() { ::munmap(start_, size_); }
+  ~MappedFile() {
+    const std::lock_guard lock(all().mutex);
+    all().names.erase(start_);
+    ::munmap(start_, size_);
+  }
 
   std::string_view bytes() const { return {static_cast<const char*>(start_), size_}; }
 
+  // The quoted name of the file that is mapped there, if any is. No thread reads a file while it holds the lock.
+  static std::string_view name_at(const void* address) {
+    const std::lock_guard lock(all().mutex);
+    const auto file = all().names.lower_bound(address);
+    if (file == all().names.end()) return {};
+    const auto& [size, name] = file->second;
+    return address < static_cast<const char*>(file->first) + size ? std::string_view(name) : "";
+  }
+
  private:
+  struct All {
+    std::mutex mutex;
+    std::map<const void*, std::pair<std::size_t, std::string>, std::greater<>> names;
+  };
+
+  static All& all() {
+    static auto* const files = new All;  // Outlives global nets.
+    return *files;
+  }
+
   void* start_ = nullptr;
   std::size_t size_ = 0;
 };

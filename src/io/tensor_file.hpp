@@ -11,12 +11,13 @@ namespace marvin {
 // What people most often get in place of the file that they meant to download.
 inline void refuse_other_formats(std::string_view bytes) {
   bytes.remove_prefix(lesser(bytes.find_first_not_of(" \r\n\xef\xbb\xbf"), bytes.size()));
-  constexpr std::array<std::pair<std::string_view, const char*>, 6> kSignatures{{
+  constexpr std::array<std::pair<std::string_view, const char*>, 7> kSignatures{{
       {"<", "an HTML or XML page, not tensors; the download probably failed"},
       {"version https://git-lfs", "a Git LFS pointer, not tensors; fetch it with git lfs pull"},
       {"PK\3\4", "a zip archive (.zip, .npz or a PyTorch file), not tensors"},
       {"\x1f\x8b", "gzip-compressed; unpack it first"},
       {"\x89HDF", "an HDF5 file, not tensors"},
+      {"\x80", "a Python pickle, not tensors"},
       {"{", "JSON text, not tensors"},
   }};
   for (const auto& [signature, what] : kSignatures) {

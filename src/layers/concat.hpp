@@ -10,6 +10,7 @@ struct Concat : Layer {
   static constexpr int kAtOnce = 4;
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+  bool narrows_input() const override { return out[0]->element == kStorage; }
 
   void connect(Graph& graph) override {
     Index channels = 0;

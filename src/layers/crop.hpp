@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../steps/strided.hpp"
+#include "data_origin.hpp"
 
 namespace marvin {
 
@@ -98,7 +99,7 @@ struct Roi : Cropping {
     for (int axis = 1; axis < input.rank(); ++axis) axes.push_back({input[axis] - out[0]->shape[axis], strides[axis]});
     shifts = steps.scratch(Format::array<Index>(input.items()));
     steps.each<locate>({input.items()}, steps.graph.table(axes), shape.rank(), in[1], shifts,
-                       text("the start {} in ", quote(in[1]->name), " puts a block of ", out[0]->shape.from(1),
+                       text("the start {} in ", Origin(in[1]).name(), " puts a block of ", out[0]->shape.from(1),
                             " outside an item of ", input.from(1)));
     Cropping::forward(steps);
   }

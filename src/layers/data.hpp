@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../steps/convert.hpp"
+#include "data_axes.hpp"
 #include "data_settings.hpp"
 #include "data_unfold.hpp"
 
@@ -47,7 +48,7 @@ struct DataLayer : Layer {
   static Column open_file(const Model& model, const std::string& name) { return Column::at(model.file.locate(name)); }
 
   void connect(Graph& graph) override {
-    open_columns(graph.model);
+    open_columns(graph);
     const Index items = leading().items.shape.items();
     order = {items, batch_size, graph.model.random(*entry, "order"), graph.trains(), shuffles, wraps, settings.mirrors};
     if (graph.trains()) order.shard = graph.model.shard;
@@ -86,7 +87,8 @@ struct DataLayer : Layer {
     return Column::made_up(shape, is_image ? Column::Content::Noise : Column::Content::Zeros);
   }
 
-  void open_columns(Model& model) {
+  void open_columns(Graph& graph) {
+    Model& model = graph.model;
     if (const Shape* given = given_shape(model.options)) batch_size = given->items();
     batch_size = lesser(batch_size, model.batch_limit);
     columns.resize(out.size());
@@ -95,6 +97,8 @@ struct DataLayer : Layer {
       columns[i] = column_for(model, i);
       Shape& shape = columns[i].items.shape;
       if (shape.empty() || shape.count() == 0) fail(quote(columns[i].file), " holds no items: its shape is ", shape);
+      if (&columns[i] != &leading()) match_label_map(shape, leading().items.shape);
+      find_channels(graph, *entry, entry->out[i], columns[i]);
       shape = shape.extended_to(greater(2, shape.item_size() == 1 ? leading().items.shape.rank() : 0));
       if (shape.items() == leading().items.shape.items()) continue;
       fail(quote(columns[i].file), " has ", shape.items(), " items, but ", quote(leading().file), " has ",
@@ -118,11 +122,13 @@ struct DataLayer : Layer {
   // Data stays on the GPU, in its file's type, while all of it takes at most a quarter of the card.
   bool must_stream(Model& model) const {
     Index bytes = 0;
-    for (const auto& [key, value] : model.shared_values()) bytes += key.starts_with("data/") ? value.bytes() : 0;
+    const auto& shared = model.shared_values();
+    for (auto held = shared.lower_bound("data/"); held != shared.end() && held->first.starts_with("data/"); ++held)
+      bytes += held->second.bytes();
     for (std::size_t i = 0; i < out.size(); ++i) {
       if (!out[i]) continue;
       if (!columns[i].items.data) return true;
-      if (!model.shared_values().contains(columns[i].key())) bytes += columns[i].items.bytes();
+      if (!shared.contains(columns[i].key())) bytes += columns[i].items.bytes();
     }
     return streams || (model.device.is_gpu() && bytes > model.data_budget);
   }
@@ -174,9 +180,7 @@ struct DataLayer : Layer {
           unfolded.contains(i) || std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(),
                                               [](const Layer* layer) { return layer->narrows_input(); });
       const char* mapped = stores[i] ? nullptr : columns[i].items.data;
-      const std::string complaint =
-          text(quote(columns[i].file),
-               " gives the value {}, which is not finite or is too large for this build's precision");
+      const std::string complaint = quote(columns[i].file) + " gives" + kOutOfRange;
       if (unfolded.contains(i)) {
         Unfolding(unfolded.at(i), gather, order)
             .add_step(steps, picks, picks ? nullptr : steps.graph.clock(), stores[i], mapped, mean_values[i], out[i],

@@ -1,7 +1,7 @@
 // From stored items to a batch: choosing, cropping, flipping, subtracting the mean and scaling, in one pass.
 #pragma once
 
-#include "../graph/fault.hpp"
+#include "../steps/range_check.hpp"
 #include "data_order.hpp"
 
 namespace marvin {
@@ -82,8 +82,7 @@ struct Gather {
   // The lanes that it does not have become zeros.
   template <class Has>
   MARVIN_HOST_DEVICE Pack scaled(Pack values, const Has& has, Fault bad_value) const {
-    constexpr ComputeT kHalfOverflows = 65520;
-    const ComputeT limit = kStorage == Element::Half && will_narrow ? kHalfOverflows : static_cast<ComputeT>(INFINITY);
+    const ComputeT limit = will_narrow ? +kStorageOverflows : +kInfinity;
     bool fits = true;
     MARVIN_EACH_LANE(lane) {
       values[lane] = has(lane) ? values[lane] * scale - mean : 0;

@@ -20,7 +20,10 @@ class DataStream : public Feed {
       : device_(device), rings_(std::move(rings)), batch_size_(batch_size), read_(std::move(read)) {}
 
   void before_batch(Index batch) override {
-    if (device_.is_gpu() && !stream_) stream_ = make_stream();
+    if (device_.is_gpu() && !stream_) {
+      stream_ = make_stream();
+      device_.wait();  // The rings are zeroed on the default stream, which this one does not wait for.
+    }
     for (Index next = batch; next < batch + kDepth; ++next) request(next);
     Slot& slot = slots_[batch % kDepth];
     slot.loading.get();

@@ -86,6 +86,7 @@ struct ClassLoss {
   static Value* score(const LossSettings& loss, Steps& steps) {
     const auto& in = loss.in;
     const Shape& shape = in[0]->shape;
+    loss.check_label_file(shape.channels());
     const Grid grid = ChannelRows::grid(shape);
     const ClassLoss self{.rows = ChannelRows(shape),
                          .mode = loss.mode,

@@ -1,6 +1,7 @@
 // The keys and inputs of a Loss layer, as each family of losses sees them.
 #pragma once
 
+#include "data_origin.hpp"
 #include "loss_rows.hpp"
 
 namespace marvin {
@@ -82,8 +83,17 @@ struct LossSettings : Layer {
     fail(quote(other->name), " is ", other->shape, ", but the prediction ", quote(in[0]->name), " is ", in[0]->shape);
   }
 
-  std::string bad_label(Index classes) const {
-    return text("label {} in ", quote(in[1]->name), " is not a whole number in 0..", classes - 1);
+  std::string bad_label(Index classes, const std::string& label = "{}") const {
+    return text("label ", label, " in ", Origin(in[1]).name(), " is not a whole number in 0..", classes - 1,
+                "; classes count from 0");
+  }
+
+  // Before the run, which might not reach a rare bad label for hours. Label maps are too large for that.
+  void check_label_file(Index classes) const {
+    Origin(in[1]).for_each_label([&](Index item, ComputeT label) {
+      if (!is_class(label, classes) && !ignored()(label))
+        fail("item ", item, ": ", bad_label(classes, exact_text(label)));
+    });
   }
 
   IgnoredLabel ignored() const {

@@ -1,6 +1,7 @@
 // ROIPooling: max-pools boxes of any size to one size.
 #pragma once
 
+#include "data_origin.hpp"
 #include "pooling.hpp"
 
 namespace marvin {
@@ -166,8 +167,8 @@ struct RoiPooling : Layer {
     regions = steps.scratch(Format::array<Region>(boxes));
     steps.each<locate>(
         {boxes}, sizes.pooled, shape.rank(), items, spatial_scale, in[1], regions,
-        text("a box in ", quote(in[1]->name), " names item {}, outside the batch's 0..", items - 1),
-        text("a box in ", quote(in[1]->name), " has the coordinate {}, which is too large or not a number"));
+        text("a box in ", Origin(in[1]).name(), " names item {}, outside the batch's 0..", items - 1),
+        text("a box in ", Origin(in[1]).name(), " has the coordinate {}, which is too large or not a number"));
     if (in[0]->needs_gradient) winners = steps.scratch(Format::array<Winners>(out[0]->packs().count()));
     steps.each<maximum>(out[0]->packs(), sizes, regions, in[0], out[0], winners);
   }

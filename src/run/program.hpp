@@ -164,7 +164,10 @@ class Program {
         if (constants) output->lasting = true;
       }
       steps.begin(layer.get(), constants ? "weights" : "forward");
-      at_place(layer->entry->place(), [&] { layer->forward(steps); });
+      at_place(layer->entry->place(), [&] {
+        check_narrowed_inputs(steps, *layer);
+        layer->forward(steps);
+      });
     }
   }
 

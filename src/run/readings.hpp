@@ -29,7 +29,8 @@ class Readout {
   Readout(Graph& graph, const std::vector<const Value*>& others) : graph_(graph), values_(others) {
     values_.push_back(graph.model.faults());
     for (const Meter& meter : graph.meters) values_.push_back(meter.tally);
-    host_ = graph.model.device.allocate_pinned(offset_of(values_.size()));
+    for (const Value* value : values_) offsets_.push_back(offsets_.back() + round_up(value->bytes(), 16));
+    host_ = graph.model.device.allocate_pinned(offsets_.back());
   }
   Readout(const Readout&) = delete;
   Readout& operator=(const Readout&) = delete;
@@ -37,7 +38,7 @@ class Readout {
   void request() {
     const Device& device = graph_.model.device;
     for (std::size_t i = 0; i < values_.size(); ++i)
-      device.copy_later(host_.get() + offset_of(i), values_[i]->address(), values_[i]->bytes());
+      device.copy_later(host_.get() + offsets_[i], values_[i]->address(), values_[i]->bytes());
     done_.set({&device});
   }
 
@@ -54,17 +55,13 @@ class Readout {
   // One of the others, after collect().
   template <class T>
   const T& get(std::size_t i) const {
-    return *reinterpret_cast<const T*>(host_.get() + offset_of(i));
+    return *reinterpret_cast<const T*>(host_.get() + offsets_[i]);
   }
 
  private:
-  Index offset_of(std::size_t i) const {
-    return std::accumulate(values_.begin(), values_.begin() + static_cast<Index>(i), Index{0},
-                           [](Index sum, const Value* value) { return sum + round_up(value->bytes(), 16); });
-  }
-
   Graph& graph_;
   std::vector<const Value*> values_;
+  std::vector<Index> offsets_{0};
   Memory host_;
   Marker done_;
 };

@@ -48,6 +48,8 @@ class FeatureFiles {
     files_.back()->write({data, static_cast<std::size_t>(kept_.bytes() / kept_.shape.items() * rows_in(batch))});
   }
 
+  void finish() { files_.back()->finish(); }
+
   void commit() {
     for (const auto& file : files_) file->commit();
   }
@@ -95,8 +97,10 @@ class Tester {
 
   // Returns each loss over all the items.
   std::vector<Reading> run() {
-    if (const std::string missing = missing_weights(model_); !missing.empty())
-      fail("no weights were given for ", missing);
+    require_weights();
+    // Each item is read once. Copying them all first would keep the GPU waiting; streaming them does not.
+    constexpr Index kQuickToCopy = 32 << 20;
+    model_.data_budget = lesser(model_.data_budget, kQuickToCopy);
     program_ = std::make_unique<Program>(model_, goal_);
     Graph& graph = program_->graph();
     const Source* driver = program_->driver();
@@ -116,12 +120,37 @@ class Tester {
       }
       if (batch > 0) finish_batch(batch - 1, readouts[(batch - 1) % 2]);
     }
+    for (FeatureFiles& files : files_) files.finish();  // A full disk must stop them all.
     for (FeatureFiles& files : files_) files.commit();
     if (request_.scores) print_totals(driver ? driver->items : 1);
     return totals_;
   }
 
  private:
+  void require_weights() const {
+    const std::string missing = missing_weights(model_);
+    if (missing.empty()) return;
+    fail("no weights were given for ", missing,
+         request_.weight_files.empty() ? "" : ": no record of that name and size is in ",
+         printable(join(request_.weight_files)));
+  }
+
+  // Runs a bad batch again, to name the first layer at fault.
+  std::vector<Reading> checked_readings(Index batch, const Readout& readout) {
+    try {
+      std::vector<Reading> readings = readout.collect();
+      for (const Reading& reading : readings) {
+        if (!is_finite(reading.tally.loss)) fail(reading.meter->layer->place(), ": the loss is not finite");
+      }
+      return readings;
+    } catch (const Error& error) {
+      model_.set_batches(Testing, batch);
+      const std::string culprit = first_step_at_fault(*program_);
+      model_.device.zero(model_.faults()->address(), sizeof(FaultRecord));
+      fail("batch ", batch, ": ", error.what(), culprit);
+    }
+  }
+
   std::vector<const Value*> plan_files() {
     const Graph& graph = program_->graph();
     std::vector<const Value*> kept;
@@ -141,14 +170,9 @@ class Tester {
   }
 
   void finish_batch(Index batch, const Readout& readout) {
-    const std::vector<Reading> readings = readout.collect();
+    const std::vector<Reading> readings = checked_readings(batch, readout);
     for (std::size_t i = 0; i < readings.size(); ++i) {
       const Tally& tally = readings[i].tally;
-      if (!is_finite(tally.loss)) {
-        model_.set_batches(Testing, batch);
-        fail(readings[i].meter->layer->place(), ": the loss of batch ", batch, " is not finite",
-             first_step_at_fault(*program_));
-      }
       Tally& total = totals_[i].tally;
       total = {total.loss + tally.loss, total.count + tally.count, total.correct + tally.correct,
                total.scored + tally.scored};

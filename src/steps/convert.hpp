@@ -1,7 +1,7 @@
 // The layers that the planner adds: conversions between layouts, and copies of responses that are kept.
 #pragma once
 
-#include "steps.hpp"
+#include "range_check.hpp"
 
 namespace marvin {
 
@@ -37,32 +37,24 @@ struct Convert : Layer {
     packed.put(at.pack, values);
   }
 
-  static MARVIN_HOST_DEVICE void unpack(Cell cell, const Place& place, PackIn packed, Out dense, bool checks,
-                                        Fault fault) {
+  static MARVIN_HOST_DEVICE void unpack(Cell cell, const Place& place, PackIn packed, Out dense) {
     const auto at = place(cell);
     const Pack values = packed[at.pack];
     MARVIN_EACH_LANE(lane) {
-      if (lane >= at.lanes) continue;
-      if (checks && !is_finite(values[lane])) fault.report(values[lane]);
-      dense.put(at.dense + lane * place.positions, values[lane]);
+      if (lane < at.lanes) dense.put(at.dense + lane * place.positions, values[lane]);
     }
   }
 
-  static MARVIN_HOST_DEVICE void copy(Index i, In from, Out to, bool checks, Fault fault) {
-    if (checks && !is_finite(from[i])) fault.report(from[i]);
-    to.put(i, from[i]);
-  }
+  static MARVIN_HOST_DEVICE void copy(Index i, In from, Out to) { to.put(i, from[i]); }
 
   // Any pair of layouts but packed to packed.
-  static void move(Steps& steps, Value* from, Value* to, bool checks = false) {
-    const std::string complaint = text("response ", quote(from->name), " holds {}, which is not a finite number");
-    if (!from->is_packed() && !to->is_packed())
-      return steps.each<copy>({from->shape.count()}, from, to, checks, complaint);
+  static void move(Steps& steps, Value* from, Value* to) {
+    if (!from->is_packed() && !to->is_packed()) return steps.each<copy>({from->shape.count()}, from, to);
     const Value& packed = from->is_packed() ? *from : *to;
     const Place place{packed.pitch / kLanes, packed.shape.channels(), packed.shape.positions()};
     const Grid grid{packed.shape.items() * place.packs, place.positions};
     if (to->is_packed()) return steps.each<pack>(grid, place, from, to);
-    steps.each<unpack>(grid, place, from, to, checks, complaint);
+    steps.each<unpack>(grid, place, from, to);
   }
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
@@ -94,7 +86,10 @@ struct Keep : Layer {
     Value& response = *in[0];
     const bool moves = steps.fuses() && !checks && !response.is_packed() && response.element == copy->element &&
                        !response.lasting && !response.base;
-    moves ? void(response.base = copy) : Convert::move(steps, in[0], copy, checks);
+    moves ? void(response.base = copy) : Convert::move(steps, in[0], copy);
+    if (!checks) return;
+    RangeCheck::add(steps, copy, in[0]->source, kInfinity,
+                    text("response ", quote(in[0]->name), " holds {}, which is not a finite number"));
   }
 };
 
