@@ -79,8 +79,10 @@ class Product {
     const auto [a, b, c] = in_order<cublasLtMatrixLayout_t>(x_.get(), w_.get(), y_.get());
     check(
         cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), a, b, c, c, raw, kConsidered, found.data(), &count));
-    Names recipes(count);
-    for (int i = 0; i < count; ++i) recipes[i] = bytes_of(found[i]);
+    Names recipes;
+    for (int i = 0; i < count; ++i) {
+      if (found[i].state == CUBLAS_STATUS_SUCCESS) recipes.emplace_back(bytes_of(found[i]));
+    }
     return recipes;
   }
 
