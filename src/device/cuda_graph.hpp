@@ -10,6 +10,20 @@
 
 namespace marvin {
 
+#ifdef __CUDACC__
+template <class Unused>
+__global__ void empty_kernel() {}
+#endif
+
+// Not a matter of the card: a new one may run code that was compiled for an old one, where await_inputs() is empty.
+inline bool kernels_can_start_early() {
+  cudaFuncAttributes attributes{};
+#ifdef __CUDACC__
+  check(cudaFuncGetAttributes(&attributes, empty_kernel<void>), "reading a kernel's attributes");
+#endif
+  return attributes.ptxVersion >= 90;
+}
+
 class CudaGraph {
  public:
   struct Task {
@@ -32,7 +46,7 @@ class CudaGraph {
     }
     const Graph graph = end_capture(stream.get());
     check(graph ? cudaSuccess : cudaErrorStreamCaptureInvalidated, "recording a graph");
-    for (std::size_t i = 0; device.properties().major >= 9 && i < tasks.size(); ++i) {
+    for (std::size_t i = 0, count = kernels_can_start_early() ? tasks.size() : 0; i < count; ++i) {
       if (tasks[i].awaits_inputs) let_start_early(graph.get(), tasks, ends, i);
     }
     cudaGraphExec_t executable = nullptr;
