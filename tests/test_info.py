@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.commands import assert_mentions, call
 from support.nets import convolution, inner_product, layer, loss, memory_data, softmax, squared_error
-from support.probe import coarse
+from support.probe import coarse, labels
 
 SHAPE = ("--shape", "data=4,3,8,8")
 CLASSIFIER = [
@@ -51,7 +51,7 @@ def test_lists_shapes_parameters_and_flops_without_data_files(marvin):
 
 def test_takes_shapes_from_the_data_files(marvin):
     marvin.write("data.tensor", coarse(6, 3, 8, 8))
-    marvin.write("label.tensor", coarse(6))
+    marvin.write("label.tensor", labels(7, 6))
     assert "[2,5,6,6]" in row(info(marvin, CLASSIFIER), "conv")
 
 

@@ -105,15 +105,22 @@ class Probe:
             weights |= {f"{name}.running_mean": spread, f"{name}.running_var": 1 + spread}
         return weights
 
+    def _small_rate(self, flags: tuple[str, ...], weights: Tensors) -> float:
+        """Moves no weight by over 1/4. Weights whose loss overflows half would not be saved."""
+        _, gradients = self.train_once(self.reference, *flags, weights=weights)
+        steepest = max((np.abs(gradient).max() for gradient in gradients.values()), default=0)
+        return 2.0 ** math.floor(-math.log2(max(4 * steepest, 1 / RATE)))
+
     def train_once(self, marvin: Marvin, *flags: str, weights: Tensors | None = None) -> tuple[float, Tensors]:
         """The total loss in the Training phase, and its gradient for each parameter."""
         weights = weights or self.weights
+        rate = self._small_rate(flags, weights) if marvin.precision == "half" else RATE
         marvin.write_weights(weights, "start.marvin")
-        trained = marvin.train("start.marvin", *SEED, *flags)
+        trained = marvin.train("start.marvin", *SEED, "--set", f"train.base_lr={rate}", *flags)
         factors = {layer["name"]: layer.get("loss_weight", 1) for layer in self.case.layers}
         rows = [row for row in marvin.log("train") if row["iteration"] == "0"]
         total = sum(float(row["loss"]) * factors.get(row["layer"], 1) for row in rows)
-        return total, {name: (weights[name] - trained[name]) / RATE for name in filter(is_parameter, weights)}
+        return total, {name: (weights[name] - trained[name]) / rate for name in filter(is_parameter, weights)}
 
 
 def check_finite_differences(marvin: Marvin, case: Case, tolerance: float = 1e-5) -> None:
