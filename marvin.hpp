@@ -37,6 +37,7 @@
 //   layers/activation.hpp            Activation: one function of each number.
 //   layers/epilogue.hpp              Layers that can add a tensor to their result and apply a ReLU to it on its way out.
 //   layers/batch_normalization.hpp   BatchNormalization: each channel to mean 0 and variance 1, then a learned scale and shift.
+//   steps/range_check.hpp            Steps that report numbers which would otherwise be stored as infinity, or reach a file as NaN.
 //   steps/convert.hpp                The layers that the planner adds: conversions between layouts, and copies of responses that are kept.
 //   layers/concat.hpp                Concat: joins its inputs along the channels.
 //   steps/rearrange.hpp              Weights moved into another arrangement by a table, with the gradient moved back.
@@ -64,16 +65,18 @@
 //   layers/linear.hpp                What Convolution, Deconvolution and InnerProduct share: one product, a bias, and whatever rewrites fuse into it.
 //   layers/convolution.hpp           Convolution, and Deconvolution, which is its transpose.
 //   steps/strided.hpp                Copying a block of a tensor, its axes in any order, into a tensor of its own. Either may have any layout.
-//   layers/crop.hpp                  Crop, which takes the same block of every item, and ROI, which reads where each item's block starts.
-//   layers/dropout.hpp               Dropout: in training, zeroes numbers at random and scales up the rest.
-//   layers/elementwise.hpp           ElementWise: arithmetic among tensors. Axes of size 1 are broadcast.
 //   layers/data_stream.hpp           Batches that are not on the device: read ahead on worker threads into pinned memory, and copied across meanwhile.
 //   layers/data_column.hpp           All the items of one output of a data layer, and where the device finds them.
+//   layers/data_axes.hpp             Which axis of a file holds the channels. People save grey images without one, and colour images with it last.
 //   layers/data_order.hpp            Which items make up a batch, and how each is cropped and flipped. A function of the batch's number alone.
 //   layers/data_gather.hpp           From stored items to a batch: choosing, cropping, flipping, subtracting the mean and scaling, in one pass.
 //   layers/data_settings.hpp         The keys that say how a data layer turns stored items into a batch.
 //   layers/data_unfold.hpp           From channel-first items to a packed batch in which the cells of a whole window are the channels of each position.
 //   layers/data.hpp                  What every layer with a data set shares. One of them only has to say what its items are.
+//   layers/data_origin.hpp           Tracing labels and boxes back to their file, so that a complaint about them can name it.
+//   layers/crop.hpp                  Crop, which takes the same block of every item, and ROI, which reads where each item's block starts.
+//   layers/dropout.hpp               Dropout: in training, zeroes numbers at random and scales up the rest.
+//   layers/elementwise.hpp           ElementWise: arithmetic among tensors. Axes of size 1 are broadcast.
 //   layers/file_data.hpp             MemoryData and DiskData: items from tensor files. They differ only in how a pass over the data ends.
 //   layers/fixed_data.hpp            Tensor and Constant: the same exact values in every batch. They are no data set, so they never end a test.
 //   layers/group_normalization.hpp   GroupNormalization: each item's groups of channels get zero mean and unit variance, then a learned scale and shift.
@@ -125,6 +128,7 @@
 //   cli/terminal.hpp                 The command line's console: results on standard output; notices, and a progress bar, on standard error.
 //   cli/arguments.hpp                The operands and options of one command.
 //   cli/activate_command.hpp         marvin activate.
+//   cli/cut_files.hpp                Reading a mapped file past its end raises SIGBUS, which would end the program without a word.
 //   cli/doctor_command.hpp           marvin doctor: what this build has and finds, whether it computes correctly, and what to fix.
 //   cli/label_shapes.hpp             With --shape, the labels that were left out get the shapes that their losses need.
 //   cli/layers_command.hpp           marvin layers: the reference page, or the same as JSON, from the layers' own attribute lists.
@@ -962,14 +966,39 @@ class MappedFile {
     size_ = status.st_size;
     start_ = ::mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.number(), 0);
     if (start_ == MAP_FAILED) fail("cannot read ", quote(path), ": ", system_message());
+    const std::lock_guard lock(all().mutex);
+    all().names[start_] = {size_, quote(path)};
   }
   MappedFile(const MappedFile&) = delete;
   MappedFile& operator=(const MappedFile&) = delete;
-  ~MappedFile() { ::munmap(start_, size_); }
+  ~MappedFile() {
+    const std::lock_guard lock(all().mutex);
+    all().names.erase(start_);
+    ::munmap(start_, size_);
+  }
 
   std::string_view bytes() const { return {static_cast<const char*>(start_), size_}; }
 
+  // The quoted name of the file that is mapped there, if any is. No thread reads a file while it holds the lock.
+  static std::string_view name_at(const void* address) {
+    const std::lock_guard lock(all().mutex);
+    const auto file = all().names.lower_bound(address);
+    if (file == all().names.end()) return {};
+    const auto& [size, name] = file->second;
+    return address < static_cast<const char*>(file->first) + size ? std::string_view(name) : "";
+  }
+
  private:
+  struct All {
+    std::mutex mutex;
+    std::map<const void*, std::pair<std::size_t, std::string>, std::greater<>> names;
+  };
+
+  static All& all() {
+    static auto* const files = new All;  // Outlives global nets.
+    return *files;
+  }
+
   void* start_ = nullptr;
   std::size_t size_ = 0;
 };
@@ -1368,12 +1397,13 @@ namespace marvin {
 // What people most often get in place of the file that they meant to download.
 inline void refuse_other_formats(std::string_view bytes) {
   bytes.remove_prefix(lesser(bytes.find_first_not_of(" \r\n\xef\xbb\xbf"), bytes.size()));
-  constexpr std::array<std::pair<std::string_view, const char*>, 6> kSignatures{{
+  constexpr std::array<std::pair<std::string_view, const char*>, 7> kSignatures{{
       {"<", "an HTML or XML page, not tensors; the download probably failed"},
       {"version https://git-lfs", "a Git LFS pointer, not tensors; fetch it with git lfs pull"},
       {"PK\3\4", "a zip archive (.zip, .npz or a PyTorch file), not tensors"},
       {"\x1f\x8b", "gzip-compressed; unpack it first"},
       {"\x89HDF", "an HDF5 file, not tensors"},
+      {"\x80", "a Python pickle, not tensors"},
       {"{", "JSON text, not tensors"},
   }};
   for (const auto& [signature, what] : kSignatures) {
@@ -3214,8 +3244,10 @@ struct Source {
   Index batch_size;
   Value* real_items = nullptr;  // In testing, an Index: the items of this batch that are not padding.
 
-  Index batches() const { return divide_up(items, batch_size); }
-  Index items_in(Index batch) const { return lesser(batch_size, items - batch % batches() * batch_size); }
+  MARVIN_HOST_DEVICE Index batches() const { return divide_up(items, batch_size); }
+  MARVIN_HOST_DEVICE Index items_in(Index batch) const {
+    return lesser(batch_size, items - batch % batches() * batch_size);
+  }
 };
 
 // How many of a response's rows stand for real items, when it may have several rows per item or several items per row.
@@ -4024,6 +4056,53 @@ inline const Register<BatchNormalization> kBatchNormalization{
 
 }  // namespace marvin
 
+// ==== steps/range_check.hpp ==========================================================================================
+// Steps that report numbers which would otherwise be stored as infinity, or reach a file as NaN.
+
+namespace marvin {
+
+inline constexpr auto kInfinity = static_cast<ComputeT>(INFINITY);
+
+// The least number that becomes infinite as StorageT.
+inline constexpr ComputeT kStorageOverflows = kStorage == Element::Half ? 65520 : kInfinity;
+
+inline constexpr const char* kOutOfRange =
+    " the value {}, which is not finite or is too large for this build's precision. A data layer's \"scale\" is "
+    "applied before narrowing";
+
+struct RangeCheck {
+  ComputeT limit;
+  Index rows;
+  Index row_size;
+  Source source;
+
+  static MARVIN_HOST_DEVICE void run(Index i, const RangeCheck& self, In x, const Index* batch, Fault fault) {
+    if (std::abs(x[i]) < self.limit) return;
+    if (!batch || i < real_rows(self.rows, self.source.items_in(*batch), self.source.batch_size) * self.row_size)
+      fault.report(x[i]);
+  }
+
+  // For a dense value. The items that only pad the last batch may hold anything, such as 0 / 0.
+  static void add(Steps& steps, Value* value, const Source* source, ComputeT limit, const std::string& complaint) {
+    const RangeCheck self{limit, value->shape.items(), value->shape.item_size(), source ? *source : Source{}};
+    Value* batch = source && !steps.graph.trains() ? steps.graph.clock() : nullptr;
+    steps.each<run>({value->shape.count()}, self, value, batch, complaint);
+  }
+};
+
+// Data stays exact through layers such as Reshape. What is narrowed straight from a data set is checked as it is
+// gathered.
+inline void check_narrowed_inputs(Steps& steps, const Layer& layer) {
+  if (kStorage != Element::Half || !layer.narrows_input()) return;
+  for (Value* input : layer.in) {
+    if (!input || input->element == kStorage || !input->producer) continue;
+    if (input->source && input->producer->in.empty()) continue;
+    RangeCheck::add(steps, input, input->source, kStorageOverflows, quote(input->name) + " holds" + kOutOfRange);
+  }
+}
+
+}  // namespace marvin
+
 // ==== steps/convert.hpp ==============================================================================================
 // The layers that the planner adds: conversions between layouts, and copies of responses that are kept.
 
@@ -4061,32 +4140,24 @@ struct Convert : Layer {
     packed.put(at.pack, values);
   }
 
-  static MARVIN_HOST_DEVICE void unpack(Cell cell, const Place& place, PackIn packed, Out dense, bool checks,
-                                        Fault fault) {
+  static MARVIN_HOST_DEVICE void unpack(Cell cell, const Place& place, PackIn packed, Out dense) {
     const auto at = place(cell);
     const Pack values = packed[at.pack];
     MARVIN_EACH_LANE(lane) {
-      if (lane >= at.lanes) continue;
-      if (checks && !is_finite(values[lane])) fault.report(values[lane]);
-      dense.put(at.dense + lane * place.positions, values[lane]);
+      if (lane < at.lanes) dense.put(at.dense + lane * place.positions, values[lane]);
     }
   }
 
-  static MARVIN_HOST_DEVICE void copy(Index i, In from, Out to, bool checks, Fault fault) {
-    if (checks && !is_finite(from[i])) fault.report(from[i]);
-    to.put(i, from[i]);
-  }
+  static MARVIN_HOST_DEVICE void copy(Index i, In from, Out to) { to.put(i, from[i]); }
 
   // Any pair of layouts but packed to packed.
-  static void move(Steps& steps, Value* from, Value* to, bool checks = false) {
-    const std::string complaint = text("response ", quote(from->name), " holds {}, which is not a finite number");
-    if (!from->is_packed() && !to->is_packed())
-      return steps.each<copy>({from->shape.count()}, from, to, checks, complaint);
+  static void move(Steps& steps, Value* from, Value* to) {
+    if (!from->is_packed() && !to->is_packed()) return steps.each<copy>({from->shape.count()}, from, to);
     const Value& packed = from->is_packed() ? *from : *to;
     const Place place{packed.pitch / kLanes, packed.shape.channels(), packed.shape.positions()};
     const Grid grid{packed.shape.items() * place.packs, place.positions};
     if (to->is_packed()) return steps.each<pack>(grid, place, from, to);
-    steps.each<unpack>(grid, place, from, to, checks, complaint);
+    steps.each<unpack>(grid, place, from, to);
   }
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
@@ -4118,7 +4189,10 @@ struct Keep : Layer {
     Value& response = *in[0];
     const bool moves = steps.fuses() && !checks && !response.is_packed() && response.element == copy->element &&
                        !response.lasting && !response.base;
-    moves ? void(response.base = copy) : Convert::move(steps, in[0], copy, checks);
+    moves ? void(response.base = copy) : Convert::move(steps, in[0], copy);
+    if (!checks) return;
+    RangeCheck::add(steps, copy, in[0]->source, kInfinity,
+                    text("response ", quote(in[0]->name), " holds {}, which is not a finite number"));
   }
 };
 
@@ -4133,6 +4207,7 @@ struct Concat : Layer {
   static constexpr int kAtOnce = 4;
 
   Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+  bool narrows_input() const override { return out[0]->element == kStorage; }
 
   void connect(Graph& graph) override {
     Index channels = 0;
@@ -4973,8 +5048,10 @@ class Product {
     const auto [a, b, c] = in_order<cublasLtMatrixLayout_t>(x_.get(), w_.get(), y_.get());
     check(
         cublasLtMatmulAlgoGetHeuristic(handle_, operation_.get(), a, b, c, c, raw, kConsidered, found.data(), &count));
-    Names recipes(count);
-    for (int i = 0; i < count; ++i) recipes[i] = bytes_of(found[i]);
+    Names recipes;
+    for (int i = 0; i < count; ++i) {
+      if (found[i].state == CUBLAS_STATUS_SUCCESS) recipes.emplace_back(bytes_of(found[i]));
+    }
     return recipes;
   }
 
@@ -7161,6 +7238,20 @@ inline constexpr Engine kEngine = Enumerated<drafts>::named("small");
 
 namespace marvin {
 
+#ifdef __CUDACC__
+template <class Unused>
+__global__ void empty_kernel() {}
+#endif
+
+// Not a matter of the card: a new one may run code that was compiled for an old one, where await_inputs() is empty.
+inline bool kernels_can_start_early() {
+  cudaFuncAttributes attributes{};
+#ifdef __CUDACC__
+  check(cudaFuncGetAttributes(&attributes, empty_kernel<void>), "reading a kernel's attributes");
+#endif
+  return attributes.ptxVersion >= 90;
+}
+
 class CudaGraph {
  public:
   struct Task {
@@ -7183,7 +7274,7 @@ class CudaGraph {
     }
     const Graph graph = end_capture(stream.get());
     check(graph ? cudaSuccess : cudaErrorStreamCaptureInvalidated, "recording a graph");
-    for (std::size_t i = 0; device.properties().major >= 9 && i < tasks.size(); ++i) {
+    for (std::size_t i = 0, count = kernels_can_start_early() ? tasks.size() : 0; i < count; ++i) {
       if (tasks[i].awaits_inputs) let_start_early(graph.get(), tasks, ends, i);
     }
     cudaGraphExec_t executable = nullptr;
@@ -8081,424 +8172,6 @@ struct StridedLayer : Layer {
 
 }  // namespace marvin
 
-// ==== layers/crop.hpp ================================================================================================
-// Crop, which takes the same block of every item, and ROI, which reads where each item's block starts.
-
-namespace marvin {
-
-struct Cropping : StridedLayer {
-  Shape shape;
-
-  void describe(Attributes& attributes) override {
-    attributes.add("shape", shape,
-                   {.doc = "The size of every axis but the batch, channels included. 0 keeps the whole axis.",
-                    .min = 0,
-                    .required = "[0, 4, 4]"});
-  }
-
-  void require_item_axes(const char* key, const Shape& list) const {
-    if (list.rank() == in[0]->shape.rank() - 1) return;
-    fail(quote(key), " is ", list, ", but the input ", in[0]->shape, " has ", in[0]->shape.rank() - 1,
-         " axes besides the batch");
-  }
-
-  Shape block_shape() const {
-    require_item_axes("shape", shape);
-    Shape block = in[0]->shape;
-    for (int axis = 1; axis < block.rank(); ++axis) {
-      if (shape[axis - 1] > block[axis])
-        fail("\"shape\" ", shape, " is larger than an item of the input ", in[0]->shape);
-      if (shape[axis - 1] > 0) block[axis] = shape[axis - 1];
-    }
-    return block;
-  }
-};
-
-struct Crop : Cropping {
-  Shape start;
-  Shape corner{0};  // With the batch axis.
-
-  void describe(Attributes& attributes) override {
-    Cropping::describe(attributes);
-    attributes.add("start", start, {.doc = "The first cell along each of those axes. Centred by default.", .min = 0});
-  }
-
-  void connect(Graph& /*graph*/) override {
-    const Shape block = block_shape();
-    if (!start.empty()) require_item_axes("start", start);
-    for (int axis = 1; axis < block.rank(); ++axis) {
-      const Index room = in[0]->shape[axis] - block[axis];
-      corner.push_back(start.empty() ? room / 2 : start[axis - 1]);
-      if (corner.back() <= room) continue;
-      fail("a block of ", block.from(1), " with \"start\" ", start, " reaches outside the input ", in[0]->shape);
-    }
-    connect_block(*out[0], block, corner);
-  }
-
-  StridedCopy copy(std::size_t /*output*/) const override { return {*in[0], *out[0], corner}; }
-};
-
-struct Roi : Cropping {
-  struct Axis {
-    Index room;
-    Index stride;
-  };
-
-  void connect(Graph& /*graph*/) override {
-    const Shape block = block_shape();
-    const Index needed = block.items() * shape.rank();
-    // A fixed table of starts may have been written for a larger batch.
-    if (in[1]->source ? in[1]->shape.count() != needed : in[1]->shape.count() < needed) {
-      fail("the starts ", quote(in[1]->name), " are ", in[1]->shape, "; the input ", in[0]->shape, " needs ",
-           shape.rank(), " values for each item");
-    }
-    out[0]->field.clear();
-    connect_block(*out[0], block, {});
-  }
-
-  static MARVIN_HOST_DEVICE void locate(Index item, const Axis* axes, int rank, In starts, Index* shifts,
-                                        Fault outside) {
-    Index shift = 0;
-    for (int axis = 0; axis < rank; ++axis) {
-      const double start = starts[item * rank + axis];
-      if (start > -1 && start < static_cast<double>(axes[axis].room + 1)) {
-        shift += static_cast<Index>(start) * axes[axis].stride;
-      } else {
-        outside.report(start);
-      }
-    }
-    shifts[item] = shift;
-  }
-
-  StridedCopy copy(std::size_t /*output*/) const override { return {*in[0], *out[0]}; }
-
-  void forward(Steps& steps) override {
-    const Shape& input = in[0]->shape;
-    const Shape strides = axis_strides(*in[0]);
-    std::vector<Axis> axes;
-    for (int axis = 1; axis < input.rank(); ++axis) axes.push_back({input[axis] - out[0]->shape[axis], strides[axis]});
-    shifts = steps.scratch(Format::array<Index>(input.items()));
-    steps.each<locate>({input.items()}, steps.graph.table(axes), shape.rank(), in[1], shifts,
-                       text("the start {} in ", quote(in[1]->name), " puts a block of ", out[0]->shape.from(1),
-                            " outside an item of ", input.from(1)));
-    Cropping::forward(steps);
-  }
-};
-
-inline const Register<Crop> kCrop{"Crop", {.doc = "Takes the same block of every item."}};
-
-inline const Register<Roi> kRoi{
-    "ROI",
-    {.doc = "Takes features and starts, and crops each item at its own start: a zero-based coordinate for every axis "
-            "but the batch.",
-     .min_inputs = 2,
-     .max_inputs = 2}};
-
-}  // namespace marvin
-
-// ==== layers/dropout.hpp =============================================================================================
-// Dropout: in training, zeroes numbers at random and scales up the rest.
-
-namespace marvin {
-
-struct Dropout : Layer {
-  double rate = 0.5;
-
-  void describe(Attributes& attributes) override {
-    attributes.add("dropout_rate", rate,
-                   {.doc = "The chance of a zero.", .min = 0, .max = 0.999, .alias = "dropout_ratio"});
-  }
-
-  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
-
-  // The mask is never stored: it is drawn again, from the same batch number.
-  struct Mask {
-    static constexpr int kBits = 16;
-
-    Random random;
-    unsigned threshold;
-    ComputeT scale;
-    Shard shard;
-
-    MARVIN_HOST_DEVICE Pack apply(Pack values, Index batch, Index pack) const {
-      const Random stream = random.fork(shard.number(batch));
-      const std::uint64_t bits[] = {stream.bits(2 * pack), stream.bits(2 * pack + 1)};
-      MARVIN_EACH_LANE(lane) {
-        const auto draw = static_cast<std::uint16_t>(bits[lane / 4] >> kBits * (lane % 4));
-        values[lane] = draw < threshold ? 0 : values[lane] * scale;
-      }
-      return values;
-    }
-  };
-
-  Mask mask(Graph& graph) const {
-    const double used = graph.trains() ? rate : 0;
-    return {graph.model.random(*entry, text(share)), static_cast<unsigned>(std::lround(used * (1 << Mask::kBits))),
-            static_cast<ComputeT>(1 / (1 - used)), graph.model.shard};
-  }
-
-  static MARVIN_HOST_DEVICE void drop(Cell cell, Mask mask, const Index* batch, PackIn from, PackOut to) {
-    to.put(cell, mask.apply(from[cell], *batch, cell));
-  }
-
-  // After a ReLU, the output is positive exactly where both let the gradient through.
-  static MARVIN_HOST_DEVICE void pass_where_positive(Cell cell, ComputeT scale, PackIn y, PackIn dy, PackOut dx) {
-    dx.put(cell, gated_by(y[cell], dy[cell]) * scale);
-  }
-
-  void forward(Steps& steps) override {
-    steps.each<drop>(in[0]->packs(), mask(steps.graph), steps.graph.clock(), in[0], out[0]);
-  }
-
-  void backward(Steps& steps) override {
-    Value* dy = steps.gradient(out[0]);
-    Value* dx = steps.gradient(in[0]);
-    if (!in[0]->rectified) return steps.each<drop>(dx->packs(), mask(steps.graph), steps.graph.clock(), dy, dx);
-    steps.gating(dx, [&] { steps.each<pass_where_positive>(dx->packs(), mask(steps.graph).scale, out[0], dy, dx); });
-  }
-};
-
-inline const Register<Dropout> kDropout{
-    "Dropout",
-    {.doc = "In training, zeroes each number at random and divides the rest by 1 - rate. In testing, nothing."}};
-
-}  // namespace marvin
-
-// ==== layers/elementwise.hpp =========================================================================================
-// ElementWise: arithmetic among tensors. Axes of size 1 are broadcast.
-
-namespace marvin {
-
-struct Operation {
-  enum class Mode : std::uint8_t { Sum, Equal, Multiply, Min, Max, Subtract, Divide };
-
-  Mode mode = Mode::Sum;
-  ComputeT factors[2] = {1, 1};
-
-  // `a` and `b` have been multiplied by their factors.
-  MARVIN_HOST_DEVICE ComputeT operator()(ComputeT a, ComputeT b) const {
-    switch (mode) {
-      case Mode::Equal: return a == b;
-      case Mode::Multiply: return a * b;
-      case Mode::Min: return b < a || b != b ? b : a;
-      case Mode::Max: return b > a || b != b ? b : a;
-      case Mode::Subtract: return a - b;
-      case Mode::Divide: return a / b;
-      default: return a + b;
-    }
-  }
-
-  // By operand 0 or 1. In a tie the first gets the gradient.
-  MARVIN_HOST_DEVICE ComputeT slope(int operand, ComputeT a, ComputeT b) const {
-    switch (mode) {
-      case Mode::Multiply: return operand == 0 ? b : a;
-      case Mode::Min: return (b < a) == (operand == 1);
-      case Mode::Max: return (b > a) == (operand == 1);
-      case Mode::Subtract: return operand == 0 ? 1 : -1;
-      case Mode::Divide: return operand == 0 ? 1 / b : -a / b / b;
-      default: return 1;
-    }
-  }
-
-  bool is_linear() const { return mode == Mode::Sum || mode == Mode::Subtract; }
-};
-
-// How the elements of a dense result map to those of its two operands.
-struct Broadcast {
-  int rank = 0;
-  Divisor sizes[kMaxRank];
-  Index strides[2][kMaxRank] = {};  // 0 along an axis that is broadcast.
-
-  Broadcast() = default;
-  Broadcast(const Shape& result, const Shape& a, const Shape& b) : rank(result.rank()) {
-    for (int axis = 0; axis < rank; ++axis) {
-      sizes[axis] = result[axis];
-      strides[0][axis] = axis < a.rank() && a[axis] > 1 ? a.from(axis + 1).count() : 0;
-      strides[1][axis] = axis < b.rank() && b[axis] > 1 ? b.from(axis + 1).count() : 0;
-    }
-  }
-
-  struct Place {
-    Index result = 0;
-    Index operands[2] = {0, 0};
-    Index item = 0;
-  };
-
-  // The `repeat`-th place that element `own` of an operand reaches. With operand -1, place `own` of the result.
-  MARVIN_HOST_DEVICE Place place(int operand, Index own, Index repeat) const {
-    Place found;
-    Index stride = 1;
-    for (int axis = rank - 1; axis >= 0; stride *= sizes[axis--]) {
-      Index& rest = operand >= 0 && strides[operand][axis] == 0 ? repeat : own;
-      const auto [outer, at] = sizes[axis].divide(rest);
-      rest = outer;
-      found = {found.result + at * stride,
-               {found.operands[0] + at * strides[0][axis], found.operands[1] + at * strides[1][axis]},
-               at};
-    }
-    return found;
-  }
-};
-
-// Two operands, and optionally a tensor of further factors for each item.
-struct Binary : Layer {
-  struct ItemFactors {
-    Index first[2] = {-1, -1};  // Where each operand's start, if it has any.
-
-    MARVIN_HOST_DEVICE ComputeT of(int operand, const In& all, Index item) const {
-      return first[operand] < 0 ? 1 : all[first[operand] + item];
-    }
-  };
-
-  Operation operation;
-  ItemFactors item_factors;
-
-  Binary() = default;
-  Binary(Operation chosen, ItemFactors starts) : operation(chosen), item_factors(starts) {}
-
-  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
-
-  void connect(Graph& graph) override {
-    in.resize(3);
-    const int rank = greater(in[0]->shape.rank(), in[1]->shape.rank());
-    const Shape a = in[0]->shape.extended_to(rank);
-    const Shape b = in[1]->shape.extended_to(rank);
-    Shape shape(rank);
-    for (int axis = 0; axis < rank; ++axis) {
-      shape[axis] = greater(a[axis], b[axis]);
-      if (a[axis] == b[axis] || lesser(a[axis], b[axis]) == 1) continue;
-      fail(quote(in[0]->name), " is ", in[0]->shape, " and ", quote(in[1]->name), " is ", in[1]->shape,
-           "; each axis must be equal, or 1");
-    }
-    const bool packed =
-        a == b && !in[2] && operation.mode != Operation::Mode::Equal && (in[0]->is_packed() || in[1]->is_packed());
-    for (Value*& input : in) input = graph.in_layout(input, packed ? Layout::Packed : Layout::Dense, *this);
-    out[0]->set(packed ? Format::packed(shape)
-                       : Format::dense(shape, in[0]->element == in[1]->element ? in[0]->element : kStorage));
-    widen_field(out[0]->field, in[1]->field);
-  }
-
-  static MARVIN_HOST_DEVICE void combine_packs(Cell cell, const Operation& operation, Index channels, PackIn a,
-                                               PackIn b, PackOut y) {
-    Pack values = a[cell] * operation.factors[0];
-    const Pack others = b[cell] * operation.factors[1];
-    MARVIN_EACH_LANE(lane) values[lane] = operation(values[lane], others[lane]);
-    y.put(cell, trimmed(values, cell.column, channels));
-  }
-
-  // The operands are absent where the slope does not depend on them, so that they need not be kept.
-  static MARVIN_HOST_DEVICE void pass_packs_back(Cell cell, const Operation& operation, int operand, Index channels,
-                                                 PackIn a, PackIn b, PackIn dy, PackOut dx) {
-    Pack values = dy[cell] * operation.factors[operand];
-    const Pack first = a ? a[cell] : Pack{};
-    const Pack second = b ? b[cell] : Pack{};
-    MARVIN_EACH_LANE(lane) values[lane] *= operation.slope(operand, first[lane], second[lane]);
-    dx.put(cell, trimmed(values, cell.column, channels));
-  }
-
-  static MARVIN_HOST_DEVICE void combine(Index i, const Operation& operation, const Broadcast& map,
-                                         const ItemFactors& items, In a, In b, In factors, Out y) {
-    const auto at = map.place(-1, i, 0);
-    y.put(i, operation(a[at.operands[0]] * operation.factors[0] * items.of(0, factors, at.item),
-                       b[at.operands[1]] * operation.factors[1] * items.of(1, factors, at.item)));
-  }
-
-  static MARVIN_HOST_DEVICE void pass_back(Team team, const Operation& operation, int operand, Index repeats,
-                                           const Broadcast& map, const ItemFactors& items, In a, In b, In factors,
-                                           In dy, Out dx) {
-    ComputeT sum = 0;
-    for (Index repeat = team.member; repeat < repeats; repeat += team.size) {
-      const auto at = map.place(operand, team.row, repeat);
-      const ComputeT slope = operation.slope(operand, a ? a[at.operands[0]] : 0, b ? b[at.operands[1]] : 0);
-      sum += dy[at.result] * slope * items.of(operand, factors, at.item);
-    }
-    sum = team.sum(sum);
-    if (team.member == 0) dx.put(team.row, sum * operation.factors[operand]);
-  }
-
-  Broadcast broadcast() const { return {out[0]->shape, in[0]->shape, in[1]->shape}; }
-
-  void forward(Steps& steps) override {
-    if (out[0]->is_packed())
-      return steps.each<combine_packs>(out[0]->packs(), operation, out[0]->shape.channels(), in[0], in[1], out[0]);
-    steps.each<combine>({out[0]->shape.count()}, operation, broadcast(), item_factors, in[0], in[1], in[2], out[0]);
-  }
-
-  void backward(Steps& steps) override {
-    Value* dy = steps.gradient(out[0]);
-    Value* a = operation.is_linear() ? nullptr : in[0];
-    Value* b = operation.is_linear() ? nullptr : in[1];
-    for (int operand = 0; operand < 2 && operation.mode != Operation::Mode::Equal; ++operand) {
-      Value* dx = steps.gradient(in[operand]);
-      if (!dx) continue;
-      const Index repeats = dy->shape.count() / dx->shape.count();
-      dy->is_packed() ? steps.each<pass_packs_back>(dy->packs(), operation, operand, dy->shape.channels(), a, b, dy, dx)
-                      : steps.teams<pass_back>({dx->shape.count(), repeats}, operation, operand, repeats, broadcast(),
-                                               item_factors, a, b, in[2], dy, dx);
-    }
-  }
-};
-
-// More than two operands are a chain of pairs, of which this is the last.
-struct ElementWise : Binary {
-  using Mode = Operation::Mode;
-
-  std::vector<ComputeT> coefficients;
-  bool last_in_is_coeff = false;
-
-  void describe(Attributes& attributes) override {
-    attributes.choose("mode", operation.mode,
-                      {"ElementWise_SUM", "ElementWise_EQL", "ElementWise_MUL", "ElementWise_MIN", "ElementWise_MAX",
-                       "ElementWise_SUB", "ElementWise_DIV"},
-                      {.doc = "Applied from left to right. EQL gives 1 where all inputs are equal.",
-                       .required = "\"ElementWise_SUM\""});
-    attributes.add("coeff", coefficients, {.doc = "SUM and SUB: a factor for each operand."});
-    attributes.add("last_in_is_coeff", last_in_is_coeff,
-                   {.doc = "SUM and SUB: the last input holds a further factor for each operand and item."});
-  }
-
-  void connect(Graph& graph) override {
-    std::vector<Value*> operands = in;
-    Value* factors = operation.is_linear() && last_in_is_coeff ? operands.back() : nullptr;
-    if (factors) operands.pop_back();
-    const Index count = std::ssize(operands);
-    Index items = 1;
-    for (const Value* operand : operands) items = greater(items, operand->shape.items());
-    if (!operation.is_linear() || coefficients.empty()) coefficients.assign(count, 1);
-    if (std::ssize(coefficients) < count || coefficients.size() > in.size())
-      fail("\"coeff\" has ", coefficients.size(), " values for ", count, " operands");
-    if (factors && factors->shape.count() != count * items) {
-      fail(quote(factors->name), " is ", factors->shape, ", but must hold a factor for each of ", count,
-           " operands and ", items, " items");
-    }
-    if (count == 1) operands.push_back(operands[0]), coefficients = {coefficients[0], 0};
-
-    const Mode mode = operation.mode;
-    Value* so_far = operands[0];
-    for (Index i = 1;; ++i) {
-      operation = {mode, {i == 1 ? coefficients[0] : 1, coefficients[i]}};
-      if (factors) item_factors = {{i == 1 ? 0 : -1, i < count ? i * items : -1}};
-      in = {so_far, operands[i], factors};
-      if (mode == Mode::Equal && i > 1) {
-        in[1] = graph.derive(*this, {operands[0], operands[i]}, Binary(operation, {}));
-        operation.mode = Mode::Multiply;
-      }
-      if (i + 1 == std::ssize(operands)) break;
-      so_far = graph.derive(*this, in, Binary(operation, item_factors));
-    }
-    out[0]->field = in[0]->field;
-    Binary::connect(graph);
-  }
-};
-
-inline const Register<ElementWise> kElementWise{
-    "ElementWise",
-    {.doc = "Combines its inputs number by number. An axis of size 1 is repeated to match the others.",
-     .min_inputs = 2,
-     .max_inputs = LayerType::kAny}};
-
-}  // namespace marvin
-
 // ==== layers/data_stream.hpp =========================================================================================
 // Batches that are not on the device: read ahead on worker threads into pinned memory, and copied across meanwhile.
 
@@ -8516,7 +8189,10 @@ class DataStream : public Feed {
       : device_(device), rings_(std::move(rings)), batch_size_(batch_size), read_(std::move(read)) {}
 
   void before_batch(Index batch) override {
-    if (device_.is_gpu() && !stream_) stream_ = make_stream();
+    if (device_.is_gpu() && !stream_) {
+      stream_ = make_stream();
+      device_.wait();  // The rings are zeroed on the default stream, which this one does not wait for.
+    }
     for (Index next = batch; next < batch + kDepth; ++next) request(next);
     Slot& slot = slots_[batch % kDepth];
     slot.loading.get();
@@ -8633,6 +8309,61 @@ inline void fill_from(const Record& record, Value& value) {
   value.set(Format::dense(record.shape, kCompute));
   value.lasting = true;
   value.initialise = [record](const Device& device, Value& self) { upload(device, record, self); };
+}
+
+}  // namespace marvin
+
+// ==== layers/data_axes.hpp ===========================================================================================
+// Which axis of a file holds the channels. People save grey images without one, and colour images with it last.
+
+namespace marvin {
+
+// The first crop or window that a data layer's output meets with its axes as they are, or null.
+inline const Json* first_window(const Graph& graph, const LayerEntry& source, std::string response) {
+  if (const Json* crop = source.json->find("size_crop"); crop && crop->items.size() > 1) return crop;
+  for (const LayerEntry& entry : std::span(graph.model.file.layers()).subspan(source.index + 1)) {
+    if (!entry.runs_in(graph.phase) || !contains(entry.in, response)) continue;
+    if (const Json* window = entry.json->find("window")) return window;
+    const auto has = [&](const char* key) { return entry.json->find(key) != nullptr; };
+    if (entry.out.empty() || has("shape") || has("order") || has("num_output")) break;
+    response = entry.out.front();
+  }
+  return nullptr;
+}
+
+// Only NumPy's files are in doubt: a .tensor file is channels-first by definition.
+inline void refuse_channels_last(const Column& column, const Json& window) {
+  constexpr Index kMostColours = 4;
+  const Shape& shape = column.items.shape;
+  const Json& along_last_axis = window.items.empty() ? window : window.items.back();
+  if (!column.file.ends_with(".npy") || shape.rank() < 4 || shape.back() > kMostColours) return;
+  if (lesser(shape[1], shape[2]) <= kMostColours || parse_number(along_last_axis.content) == 1) return;
+  fail(quote(column.file), " is ", shape, ", which looks channels-last. The axes must be [items, channels, spatial...]",
+       ": save np.moveaxis(array, -1, 1). If it does have ", shape[1], " channels, give it as a .tensor file");
+}
+
+// Makes [N, H, W] into [N, 1, H, W] where the net slides a window over both axes.
+inline void find_channels(Graph& graph, const LayerEntry& source, const std::string& response, Column& column) {
+  Shape& shape = column.items.shape;
+  if (!column.is_real() || shape.rank() < 3 || shape.channels() == 1) return;
+  const Json* window = first_window(graph, source, response);
+  if (!window) return;
+  refuse_channels_last(column, *window);
+  bool is_grey = std::ssize(window->items) == shape.rank() - 1;
+  if (window->kind != Json::Kind::List && shape.rank() == 3) {
+    is_grey = shape[1] == shape[2];
+    graph.model.notice_once(text(window->place(), ": ", quote(column.file), " is ", shape, ", taken as ",
+                                 is_grey ? "grey images" : text("sequences of ", shape[1], " channels"),
+                                 ". A window of ", is_grey ? "[K] means sequences" : "[K, K] means grey images"));
+  }
+  if (is_grey) shape.insert(shape.begin() + 1, 1);
+}
+
+// A label map of [N, H, W] or [N, H, W, 1] must be cropped and flipped with its images.
+inline void match_label_map(Shape& shape, const Shape& images) {
+  const Shape size = images.spatial();
+  if (size.rank() < 2 || contains(size, 1)) return;
+  if (shape.from(1).extended_to(kMaxRank) == size.extended_to(kMaxRank)) shape = {shape.items(), 1, size};
 }
 
 }  // namespace marvin
@@ -8779,8 +8510,7 @@ struct Gather {
   // The lanes that it does not have become zeros.
   template <class Has>
   MARVIN_HOST_DEVICE Pack scaled(Pack values, const Has& has, Fault bad_value) const {
-    constexpr ComputeT kHalfOverflows = 65520;
-    const ComputeT limit = kStorage == Element::Half && will_narrow ? kHalfOverflows : static_cast<ComputeT>(INFINITY);
+    const ComputeT limit = will_narrow ? +kStorageOverflows : +kInfinity;
     bool fits = true;
     MARVIN_EACH_LANE(lane) {
       values[lane] = has(lane) ? values[lane] * scale - mean : 0;
@@ -9102,7 +8832,7 @@ struct DataLayer : Layer {
   static Column open_file(const Model& model, const std::string& name) { return Column::at(model.file.locate(name)); }
 
   void connect(Graph& graph) override {
-    open_columns(graph.model);
+    open_columns(graph);
     const Index items = leading().items.shape.items();
     order = {items, batch_size, graph.model.random(*entry, "order"), graph.trains(), shuffles, wraps, settings.mirrors};
     if (graph.trains()) order.shard = graph.model.shard;
@@ -9141,7 +8871,8 @@ struct DataLayer : Layer {
     return Column::made_up(shape, is_image ? Column::Content::Noise : Column::Content::Zeros);
   }
 
-  void open_columns(Model& model) {
+  void open_columns(Graph& graph) {
+    Model& model = graph.model;
     if (const Shape* given = given_shape(model.options)) batch_size = given->items();
     batch_size = lesser(batch_size, model.batch_limit);
     columns.resize(out.size());
@@ -9150,6 +8881,8 @@ struct DataLayer : Layer {
       columns[i] = column_for(model, i);
       Shape& shape = columns[i].items.shape;
       if (shape.empty() || shape.count() == 0) fail(quote(columns[i].file), " holds no items: its shape is ", shape);
+      if (&columns[i] != &leading()) match_label_map(shape, leading().items.shape);
+      find_channels(graph, *entry, entry->out[i], columns[i]);
       shape = shape.extended_to(greater(2, shape.item_size() == 1 ? leading().items.shape.rank() : 0));
       if (shape.items() == leading().items.shape.items()) continue;
       fail(quote(columns[i].file), " has ", shape.items(), " items, but ", quote(leading().file), " has ",
@@ -9173,11 +8906,13 @@ struct DataLayer : Layer {
   // Data stays on the GPU, in its file's type, while all of it takes at most a quarter of the card.
   bool must_stream(Model& model) const {
     Index bytes = 0;
-    for (const auto& [key, value] : model.shared_values()) bytes += key.starts_with("data/") ? value.bytes() : 0;
+    const auto& shared = model.shared_values();
+    for (auto held = shared.lower_bound("data/"); held != shared.end() && held->first.starts_with("data/"); ++held)
+      bytes += held->second.bytes();
     for (std::size_t i = 0; i < out.size(); ++i) {
       if (!out[i]) continue;
       if (!columns[i].items.data) return true;
-      if (!model.shared_values().contains(columns[i].key())) bytes += columns[i].items.bytes();
+      if (!shared.contains(columns[i].key())) bytes += columns[i].items.bytes();
     }
     return streams || (model.device.is_gpu() && bytes > model.data_budget);
   }
@@ -9229,9 +8964,7 @@ struct DataLayer : Layer {
           unfolded.contains(i) || std::any_of(out[i]->consumers.begin(), out[i]->consumers.end(),
                                               [](const Layer* layer) { return layer->narrows_input(); });
       const char* mapped = stores[i] ? nullptr : columns[i].items.data;
-      const std::string complaint =
-          text(quote(columns[i].file),
-               " gives the value {}, which is not finite or is too large for this build's precision");
+      const std::string complaint = quote(columns[i].file) + " gives" + kOutOfRange;
       if (unfolded.contains(i)) {
         Unfolding(unfolded.at(i), gather, order)
             .add_step(steps, picks, picks ? nullptr : steps.graph.clock(), stores[i], mapped, mean_values[i], out[i],
@@ -9244,6 +8977,459 @@ struct DataLayer : Layer {
     }
   }
 };
+
+}  // namespace marvin
+
+// ==== layers/data_origin.hpp =========================================================================================
+// Tracing labels and boxes back to their file, so that a complaint about them can name it.
+
+namespace marvin {
+
+class Origin {
+ public:
+  explicit Origin(const Value* value) : value_(value), layer_(producer_of<DataLayer>(value)) {
+    if (layer_ && !layer_->source) layer_ = nullptr;
+    if (layer_) output_ = std::find(layer_->out.begin(), layer_->out.end(), value) - layer_->out.begin();
+  }
+
+  std::string name() const { return quote(value_->name) + (layer_ ? " (from " + quote(column().file) + ')' : ""); }
+
+  // Calls visit(item, number) on the whole file, as it will be served, if it has just one number an item.
+  template <class Visit>
+  void for_each_label(const Visit& visit) const {
+    if (!layer_ || !column().items.data || column().items.shape.item_size() != 1 || layer_->mean_values[output_])
+      return;
+    const Record& items = column().items;
+    const Gather& gather = layer_->gathers[output_];
+    for (Index i = 0; i < items.shape.items(); ++i)
+      visit(i, static_cast<ComputeT>(items[i]) * gather.scale - gather.mean);
+  }
+
+ private:
+  const Column& column() const { return layer_->columns[output_]; }
+
+  const Value* value_;
+  const DataLayer* layer_;
+  std::size_t output_ = 0;
+};
+
+}  // namespace marvin
+
+// ==== layers/crop.hpp ================================================================================================
+// Crop, which takes the same block of every item, and ROI, which reads where each item's block starts.
+
+namespace marvin {
+
+struct Cropping : StridedLayer {
+  Shape shape;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("shape", shape,
+                   {.doc = "The size of every axis but the batch, channels included. 0 keeps the whole axis.",
+                    .min = 0,
+                    .required = "[0, 4, 4]"});
+  }
+
+  void require_item_axes(const char* key, const Shape& list) const {
+    if (list.rank() == in[0]->shape.rank() - 1) return;
+    fail(quote(key), " is ", list, ", but the input ", in[0]->shape, " has ", in[0]->shape.rank() - 1,
+         " axes besides the batch");
+  }
+
+  Shape block_shape() const {
+    require_item_axes("shape", shape);
+    Shape block = in[0]->shape;
+    for (int axis = 1; axis < block.rank(); ++axis) {
+      if (shape[axis - 1] > block[axis])
+        fail("\"shape\" ", shape, " is larger than an item of the input ", in[0]->shape);
+      if (shape[axis - 1] > 0) block[axis] = shape[axis - 1];
+    }
+    return block;
+  }
+};
+
+struct Crop : Cropping {
+  Shape start;
+  Shape corner{0};  // With the batch axis.
+
+  void describe(Attributes& attributes) override {
+    Cropping::describe(attributes);
+    attributes.add("start", start, {.doc = "The first cell along each of those axes. Centred by default.", .min = 0});
+  }
+
+  void connect(Graph& /*graph*/) override {
+    const Shape block = block_shape();
+    if (!start.empty()) require_item_axes("start", start);
+    for (int axis = 1; axis < block.rank(); ++axis) {
+      const Index room = in[0]->shape[axis] - block[axis];
+      corner.push_back(start.empty() ? room / 2 : start[axis - 1]);
+      if (corner.back() <= room) continue;
+      fail("a block of ", block.from(1), " with \"start\" ", start, " reaches outside the input ", in[0]->shape);
+    }
+    connect_block(*out[0], block, corner);
+  }
+
+  StridedCopy copy(std::size_t /*output*/) const override { return {*in[0], *out[0], corner}; }
+};
+
+struct Roi : Cropping {
+  struct Axis {
+    Index room;
+    Index stride;
+  };
+
+  void connect(Graph& /*graph*/) override {
+    const Shape block = block_shape();
+    const Index needed = block.items() * shape.rank();
+    // A fixed table of starts may have been written for a larger batch.
+    if (in[1]->source ? in[1]->shape.count() != needed : in[1]->shape.count() < needed) {
+      fail("the starts ", quote(in[1]->name), " are ", in[1]->shape, "; the input ", in[0]->shape, " needs ",
+           shape.rank(), " values for each item");
+    }
+    out[0]->field.clear();
+    connect_block(*out[0], block, {});
+  }
+
+  static MARVIN_HOST_DEVICE void locate(Index item, const Axis* axes, int rank, In starts, Index* shifts,
+                                        Fault outside) {
+    Index shift = 0;
+    for (int axis = 0; axis < rank; ++axis) {
+      const double start = starts[item * rank + axis];
+      if (start > -1 && start < static_cast<double>(axes[axis].room + 1)) {
+        shift += static_cast<Index>(start) * axes[axis].stride;
+      } else {
+        outside.report(start);
+      }
+    }
+    shifts[item] = shift;
+  }
+
+  StridedCopy copy(std::size_t /*output*/) const override { return {*in[0], *out[0]}; }
+
+  void forward(Steps& steps) override {
+    const Shape& input = in[0]->shape;
+    const Shape strides = axis_strides(*in[0]);
+    std::vector<Axis> axes;
+    for (int axis = 1; axis < input.rank(); ++axis) axes.push_back({input[axis] - out[0]->shape[axis], strides[axis]});
+    shifts = steps.scratch(Format::array<Index>(input.items()));
+    steps.each<locate>({input.items()}, steps.graph.table(axes), shape.rank(), in[1], shifts,
+                       text("the start {} in ", Origin(in[1]).name(), " puts a block of ", out[0]->shape.from(1),
+                            " outside an item of ", input.from(1)));
+    Cropping::forward(steps);
+  }
+};
+
+inline const Register<Crop> kCrop{"Crop", {.doc = "Takes the same block of every item."}};
+
+inline const Register<Roi> kRoi{
+    "ROI",
+    {.doc = "Takes features and starts, and crops each item at its own start: a zero-based coordinate for every axis "
+            "but the batch.",
+     .min_inputs = 2,
+     .max_inputs = 2}};
+
+}  // namespace marvin
+
+// ==== layers/dropout.hpp =============================================================================================
+// Dropout: in training, zeroes numbers at random and scales up the rest.
+
+namespace marvin {
+
+struct Dropout : Layer {
+  double rate = 0.5;
+
+  void describe(Attributes& attributes) override {
+    attributes.add("dropout_rate", rate,
+                   {.doc = "The chance of a zero.", .min = 0, .max = 0.999, .alias = "dropout_ratio"});
+  }
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
+
+  // The mask is never stored: it is drawn again, from the same batch number.
+  struct Mask {
+    static constexpr int kBits = 16;
+
+    Random random;
+    unsigned threshold;
+    ComputeT scale;
+    Shard shard;
+
+    MARVIN_HOST_DEVICE Pack apply(Pack values, Index batch, Index pack) const {
+      const Random stream = random.fork(shard.number(batch));
+      const std::uint64_t bits[] = {stream.bits(2 * pack), stream.bits(2 * pack + 1)};
+      MARVIN_EACH_LANE(lane) {
+        const auto draw = static_cast<std::uint16_t>(bits[lane / 4] >> kBits * (lane % 4));
+        values[lane] = draw < threshold ? 0 : values[lane] * scale;
+      }
+      return values;
+    }
+  };
+
+  Mask mask(Graph& graph) const {
+    const double used = graph.trains() ? rate : 0;
+    return {graph.model.random(*entry, text(share)), static_cast<unsigned>(std::lround(used * (1 << Mask::kBits))),
+            static_cast<ComputeT>(1 / (1 - used)), graph.model.shard};
+  }
+
+  static MARVIN_HOST_DEVICE void drop(Cell cell, Mask mask, const Index* batch, PackIn from, PackOut to) {
+    to.put(cell, mask.apply(from[cell], *batch, cell));
+  }
+
+  // After a ReLU, the output is positive exactly where both let the gradient through.
+  static MARVIN_HOST_DEVICE void pass_where_positive(Cell cell, ComputeT scale, PackIn y, PackIn dy, PackOut dx) {
+    dx.put(cell, gated_by(y[cell], dy[cell]) * scale);
+  }
+
+  void forward(Steps& steps) override {
+    steps.each<drop>(in[0]->packs(), mask(steps.graph), steps.graph.clock(), in[0], out[0]);
+  }
+
+  void backward(Steps& steps) override {
+    Value* dy = steps.gradient(out[0]);
+    Value* dx = steps.gradient(in[0]);
+    if (!in[0]->rectified) return steps.each<drop>(dx->packs(), mask(steps.graph), steps.graph.clock(), dy, dx);
+    steps.gating(dx, [&] { steps.each<pass_where_positive>(dx->packs(), mask(steps.graph).scale, out[0], dy, dx); });
+  }
+};
+
+inline const Register<Dropout> kDropout{
+    "Dropout",
+    {.doc = "In training, zeroes each number at random and divides the rest by 1 - rate. In testing, nothing."}};
+
+}  // namespace marvin
+
+// ==== layers/elementwise.hpp =========================================================================================
+// ElementWise: arithmetic among tensors. Axes of size 1 are broadcast.
+
+namespace marvin {
+
+struct Operation {
+  enum class Mode : std::uint8_t { Sum, Equal, Multiply, Min, Max, Subtract, Divide };
+
+  Mode mode = Mode::Sum;
+  ComputeT factors[2] = {1, 1};
+
+  // `a` and `b` have been multiplied by their factors.
+  MARVIN_HOST_DEVICE ComputeT operator()(ComputeT a, ComputeT b) const {
+    switch (mode) {
+      case Mode::Equal: return a == b;
+      case Mode::Multiply: return a * b;
+      case Mode::Min: return b < a || b != b ? b : a;
+      case Mode::Max: return b > a || b != b ? b : a;
+      case Mode::Subtract: return a - b;
+      case Mode::Divide: return a / b;
+      default: return a + b;
+    }
+  }
+
+  // By operand 0 or 1. In a tie the first gets the gradient.
+  MARVIN_HOST_DEVICE ComputeT slope(int operand, ComputeT a, ComputeT b) const {
+    switch (mode) {
+      case Mode::Multiply: return operand == 0 ? b : a;
+      case Mode::Min: return (b < a) == (operand == 1);
+      case Mode::Max: return (b > a) == (operand == 1);
+      case Mode::Subtract: return operand == 0 ? 1 : -1;
+      case Mode::Divide: return operand == 0 ? 1 / b : -a / b / b;
+      default: return 1;
+    }
+  }
+
+  bool is_linear() const { return mode == Mode::Sum || mode == Mode::Subtract; }
+};
+
+// How the elements of a dense result map to those of its two operands.
+struct Broadcast {
+  int rank = 0;
+  Divisor sizes[kMaxRank];
+  Index strides[2][kMaxRank] = {};  // 0 along an axis that is broadcast.
+
+  Broadcast() = default;
+  Broadcast(const Shape& result, const Shape& a, const Shape& b) : rank(result.rank()) {
+    for (int axis = 0; axis < rank; ++axis) {
+      sizes[axis] = result[axis];
+      strides[0][axis] = axis < a.rank() && a[axis] > 1 ? a.from(axis + 1).count() : 0;
+      strides[1][axis] = axis < b.rank() && b[axis] > 1 ? b.from(axis + 1).count() : 0;
+    }
+  }
+
+  struct Place {
+    Index result = 0;
+    Index operands[2] = {0, 0};
+    Index item = 0;
+  };
+
+  // The `repeat`-th place that element `own` of an operand reaches. With operand -1, place `own` of the result.
+  MARVIN_HOST_DEVICE Place place(int operand, Index own, Index repeat) const {
+    Place found;
+    Index stride = 1;
+    for (int axis = rank - 1; axis >= 0; stride *= sizes[axis--]) {
+      Index& rest = operand >= 0 && strides[operand][axis] == 0 ? repeat : own;
+      const auto [outer, at] = sizes[axis].divide(rest);
+      rest = outer;
+      found = {found.result + at * stride,
+               {found.operands[0] + at * strides[0][axis], found.operands[1] + at * strides[1][axis]},
+               at};
+    }
+    return found;
+  }
+};
+
+// Two operands, and optionally a tensor of further factors for each item.
+struct Binary : Layer {
+  struct ItemFactors {
+    Index first[2] = {-1, -1};  // Where each operand's start, if it has any.
+
+    MARVIN_HOST_DEVICE ComputeT of(int operand, const In& all, Index item) const {
+      return first[operand] < 0 ? 1 : all[first[operand] + item];
+    }
+  };
+
+  Operation operation;
+  ItemFactors item_factors;
+
+  Binary() = default;
+  Binary(Operation chosen, ItemFactors starts) : operation(chosen), item_factors(starts) {}
+
+  Layout wants(std::size_t /*i*/) const override { return Layout::Any; }
+
+  void connect(Graph& graph) override {
+    in.resize(3);
+    const int rank = greater(in[0]->shape.rank(), in[1]->shape.rank());
+    const Shape a = in[0]->shape.extended_to(rank);
+    const Shape b = in[1]->shape.extended_to(rank);
+    Shape shape(rank);
+    for (int axis = 0; axis < rank; ++axis) {
+      shape[axis] = greater(a[axis], b[axis]);
+      if (a[axis] == b[axis] || lesser(a[axis], b[axis]) == 1) continue;
+      fail(quote(in[0]->name), " is ", in[0]->shape, " and ", quote(in[1]->name), " is ", in[1]->shape,
+           "; each axis must be equal, or 1");
+    }
+    const bool packed =
+        a == b && !in[2] && operation.mode != Operation::Mode::Equal && (in[0]->is_packed() || in[1]->is_packed());
+    for (Value*& input : in) input = graph.in_layout(input, packed ? Layout::Packed : Layout::Dense, *this);
+    out[0]->set(packed ? Format::packed(shape)
+                       : Format::dense(shape, in[0]->element == in[1]->element ? in[0]->element : kStorage));
+    widen_field(out[0]->field, in[1]->field);
+  }
+
+  static MARVIN_HOST_DEVICE void combine_packs(Cell cell, const Operation& operation, Index channels, PackIn a,
+                                               PackIn b, PackOut y) {
+    Pack values = a[cell] * operation.factors[0];
+    const Pack others = b[cell] * operation.factors[1];
+    MARVIN_EACH_LANE(lane) values[lane] = operation(values[lane], others[lane]);
+    y.put(cell, trimmed(values, cell.column, channels));
+  }
+
+  // The operands are absent where the slope does not depend on them, so that they need not be kept.
+  static MARVIN_HOST_DEVICE void pass_packs_back(Cell cell, const Operation& operation, int operand, Index channels,
+                                                 PackIn a, PackIn b, PackIn dy, PackOut dx) {
+    Pack values = dy[cell] * operation.factors[operand];
+    const Pack first = a ? a[cell] : Pack{};
+    const Pack second = b ? b[cell] : Pack{};
+    MARVIN_EACH_LANE(lane) values[lane] *= operation.slope(operand, first[lane], second[lane]);
+    dx.put(cell, trimmed(values, cell.column, channels));
+  }
+
+  static MARVIN_HOST_DEVICE void combine(Index i, const Operation& operation, const Broadcast& map,
+                                         const ItemFactors& items, In a, In b, In factors, Out y) {
+    const auto at = map.place(-1, i, 0);
+    y.put(i, operation(a[at.operands[0]] * operation.factors[0] * items.of(0, factors, at.item),
+                       b[at.operands[1]] * operation.factors[1] * items.of(1, factors, at.item)));
+  }
+
+  static MARVIN_HOST_DEVICE void pass_back(Team team, const Operation& operation, int operand, Index repeats,
+                                           const Broadcast& map, const ItemFactors& items, In a, In b, In factors,
+                                           In dy, Out dx) {
+    ComputeT sum = 0;
+    for (Index repeat = team.member; repeat < repeats; repeat += team.size) {
+      const auto at = map.place(operand, team.row, repeat);
+      const ComputeT slope = operation.slope(operand, a ? a[at.operands[0]] : 0, b ? b[at.operands[1]] : 0);
+      sum += dy[at.result] * slope * items.of(operand, factors, at.item);
+    }
+    sum = team.sum(sum);
+    if (team.member == 0) dx.put(team.row, sum * operation.factors[operand]);
+  }
+
+  Broadcast broadcast() const { return {out[0]->shape, in[0]->shape, in[1]->shape}; }
+
+  void forward(Steps& steps) override {
+    if (out[0]->is_packed())
+      return steps.each<combine_packs>(out[0]->packs(), operation, out[0]->shape.channels(), in[0], in[1], out[0]);
+    steps.each<combine>({out[0]->shape.count()}, operation, broadcast(), item_factors, in[0], in[1], in[2], out[0]);
+  }
+
+  void backward(Steps& steps) override {
+    Value* dy = steps.gradient(out[0]);
+    Value* a = operation.is_linear() ? nullptr : in[0];
+    Value* b = operation.is_linear() ? nullptr : in[1];
+    for (int operand = 0; operand < 2 && operation.mode != Operation::Mode::Equal; ++operand) {
+      Value* dx = steps.gradient(in[operand]);
+      if (!dx) continue;
+      const Index repeats = dy->shape.count() / dx->shape.count();
+      dy->is_packed() ? steps.each<pass_packs_back>(dy->packs(), operation, operand, dy->shape.channels(), a, b, dy, dx)
+                      : steps.teams<pass_back>({dx->shape.count(), repeats}, operation, operand, repeats, broadcast(),
+                                               item_factors, a, b, in[2], dy, dx);
+    }
+  }
+};
+
+// More than two operands are a chain of pairs, of which this is the last.
+struct ElementWise : Binary {
+  using Mode = Operation::Mode;
+
+  std::vector<ComputeT> coefficients;
+  bool last_in_is_coeff = false;
+
+  void describe(Attributes& attributes) override {
+    attributes.choose("mode", operation.mode,
+                      {"ElementWise_SUM", "ElementWise_EQL", "ElementWise_MUL", "ElementWise_MIN", "ElementWise_MAX",
+                       "ElementWise_SUB", "ElementWise_DIV"},
+                      {.doc = "Applied from left to right. EQL gives 1 where all inputs are equal.",
+                       .required = "\"ElementWise_SUM\""});
+    attributes.add("coeff", coefficients, {.doc = "SUM and SUB: a factor for each operand."});
+    attributes.add("last_in_is_coeff", last_in_is_coeff,
+                   {.doc = "SUM and SUB: the last input holds a further factor for each operand and item."});
+  }
+
+  void connect(Graph& graph) override {
+    std::vector<Value*> operands = in;
+    Value* factors = operation.is_linear() && last_in_is_coeff ? operands.back() : nullptr;
+    if (factors) operands.pop_back();
+    const Index count = std::ssize(operands);
+    Index items = 1;
+    for (const Value* operand : operands) items = greater(items, operand->shape.items());
+    if (!operation.is_linear() || coefficients.empty()) coefficients.assign(count, 1);
+    if (std::ssize(coefficients) < count || coefficients.size() > in.size())
+      fail("\"coeff\" has ", coefficients.size(), " values for ", count, " operands");
+    if (factors && factors->shape.count() != count * items) {
+      fail(quote(factors->name), " is ", factors->shape, ", but must hold a factor for each of ", count,
+           " operands and ", items, " items");
+    }
+    if (count == 1) operands.push_back(operands[0]), coefficients = {coefficients[0], 0};
+
+    const Mode mode = operation.mode;
+    Value* so_far = operands[0];
+    for (Index i = 1;; ++i) {
+      operation = {mode, {i == 1 ? coefficients[0] : 1, coefficients[i]}};
+      if (factors) item_factors = {{i == 1 ? 0 : -1, i < count ? i * items : -1}};
+      in = {so_far, operands[i], factors};
+      if (mode == Mode::Equal && i > 1) {
+        in[1] = graph.derive(*this, {operands[0], operands[i]}, Binary(operation, {}));
+        operation.mode = Mode::Multiply;
+      }
+      if (i + 1 == std::ssize(operands)) break;
+      so_far = graph.derive(*this, in, Binary(operation, item_factors));
+    }
+    out[0]->field = in[0]->field;
+    Binary::connect(graph);
+  }
+};
+
+inline const Register<ElementWise> kElementWise{
+    "ElementWise",
+    {.doc = "Combines its inputs number by number. An axis of size 1 is repeated to match the others.",
+     .min_inputs = 2,
+     .max_inputs = LayerType::kAny}};
 
 }  // namespace marvin
 
@@ -10020,8 +10206,17 @@ struct LossSettings : Layer {
     fail(quote(other->name), " is ", other->shape, ", but the prediction ", quote(in[0]->name), " is ", in[0]->shape);
   }
 
-  std::string bad_label(Index classes) const {
-    return text("label {} in ", quote(in[1]->name), " is not a whole number in 0..", classes - 1);
+  std::string bad_label(Index classes, const std::string& label = "{}") const {
+    return text("label ", label, " in ", Origin(in[1]).name(), " is not a whole number in 0..", classes - 1,
+                "; classes count from 0");
+  }
+
+  // Before the run, which might not reach a rare bad label for hours. Label maps are too large for that.
+  void check_label_file(Index classes) const {
+    Origin(in[1]).for_each_label([&](Index item, ComputeT label) {
+      if (!is_class(label, classes) && !ignored()(label))
+        fail("item ", item, ": ", bad_label(classes, exact_text(label)));
+    });
   }
 
   IgnoredLabel ignored() const {
@@ -10121,6 +10316,7 @@ struct ClassLoss {
   static Value* score(const LossSettings& loss, Steps& steps) {
     const auto& in = loss.in;
     const Shape& shape = in[0]->shape;
+    loss.check_label_file(shape.channels());
     const Grid grid = ChannelRows::grid(shape);
     const ClassLoss self{.rows = ChannelRows(shape),
                          .mode = loss.mode,
@@ -11561,8 +11757,8 @@ struct RoiPooling : Layer {
     regions = steps.scratch(Format::array<Region>(boxes));
     steps.each<locate>(
         {boxes}, sizes.pooled, shape.rank(), items, spatial_scale, in[1], regions,
-        text("a box in ", quote(in[1]->name), " names item {}, outside the batch's 0..", items - 1),
-        text("a box in ", quote(in[1]->name), " has the coordinate {}, which is too large or not a number"));
+        text("a box in ", Origin(in[1]).name(), " names item {}, outside the batch's 0..", items - 1),
+        text("a box in ", Origin(in[1]).name(), " has the coordinate {}, which is too large or not a number"));
     if (in[0]->needs_gradient) winners = steps.scratch(Format::array<Winners>(out[0]->packs().count()));
     steps.each<maximum>(out[0]->packs(), sizes, regions, in[0], out[0], winners);
   }
@@ -12089,7 +12285,7 @@ class GraphBuilder {
     layer->share = use.share;
     for (const std::string& name : use.in) {
       const auto input = graph.responses.find(name);
-      if (input == graph.responses.end()) refuse_input(graph, name);
+      if (input == graph.responses.end()) refuse_input(use, name);
       layer->in.push_back(input->second);
     }
     std::vector<const std::string*> outputs;
@@ -12102,9 +12298,10 @@ class GraphBuilder {
     }
   }
 
-  [[noreturn]] void refuse_input(const Graph& graph, const std::string& name) const {
+  [[noreturn]] void refuse_input(const Use& use, const std::string& name) const {
     Names known;
-    for (const auto& [other, value] : graph.responses) known.push_back(other);
+    for (const Use& earlier : std::span(uses_.data(), &use))
+      known.insert(known.end(), earlier.out.begin(), earlier.out.end());
     fail("no earlier layer of the ", goal_.data_phase == Training ? "Training" : "Testing",
          " phase produces its input ", quote(name), nearest_hint(name, known));
   }
@@ -13231,7 +13428,10 @@ class Program {
         if (constants) output->lasting = true;
       }
       steps.begin(layer.get(), constants ? "weights" : "forward");
-      at_place(layer->entry->place(), [&] { layer->forward(steps); });
+      at_place(layer->entry->place(), [&] {
+        check_narrowed_inputs(steps, *layer);
+        layer->forward(steps);
+      });
     }
   }
 
@@ -13405,7 +13605,8 @@ class Readout {
   Readout(Graph& graph, const std::vector<const Value*>& others) : graph_(graph), values_(others) {
     values_.push_back(graph.model.faults());
     for (const Meter& meter : graph.meters) values_.push_back(meter.tally);
-    host_ = graph.model.device.allocate_pinned(offset_of(values_.size()));
+    for (const Value* value : values_) offsets_.push_back(offsets_.back() + round_up(value->bytes(), 16));
+    host_ = graph.model.device.allocate_pinned(offsets_.back());
   }
   Readout(const Readout&) = delete;
   Readout& operator=(const Readout&) = delete;
@@ -13413,7 +13614,7 @@ class Readout {
   void request() {
     const Device& device = graph_.model.device;
     for (std::size_t i = 0; i < values_.size(); ++i)
-      device.copy_later(host_.get() + offset_of(i), values_[i]->address(), values_[i]->bytes());
+      device.copy_later(host_.get() + offsets_[i], values_[i]->address(), values_[i]->bytes());
     done_.set({&device});
   }
 
@@ -13430,17 +13631,13 @@ class Readout {
   // One of the others, after collect().
   template <class T>
   const T& get(std::size_t i) const {
-    return *reinterpret_cast<const T*>(host_.get() + offset_of(i));
+    return *reinterpret_cast<const T*>(host_.get() + offsets_[i]);
   }
 
  private:
-  Index offset_of(std::size_t i) const {
-    return std::accumulate(values_.begin(), values_.begin() + static_cast<Index>(i), Index{0},
-                           [](Index sum, const Value* value) { return sum + round_up(value->bytes(), 16); });
-  }
-
   Graph& graph_;
   std::vector<const Value*> values_;
+  std::vector<Index> offsets_{0};
   Memory host_;
   Marker done_;
 };
@@ -13497,6 +13694,8 @@ class FeatureFiles {
     files_.back()->write({data, static_cast<std::size_t>(kept_.bytes() / kept_.shape.items() * rows_in(batch))});
   }
 
+  void finish() { files_.back()->finish(); }
+
   void commit() {
     for (const auto& file : files_) file->commit();
   }
@@ -13544,8 +13743,10 @@ class Tester {
 
   // Returns each loss over all the items.
   std::vector<Reading> run() {
-    if (const std::string missing = missing_weights(model_); !missing.empty())
-      fail("no weights were given for ", missing);
+    require_weights();
+    // Each item is read once. Copying them all first would keep the GPU waiting; streaming them does not.
+    constexpr Index kQuickToCopy = 32 << 20;
+    model_.data_budget = lesser(model_.data_budget, kQuickToCopy);
     program_ = std::make_unique<Program>(model_, goal_);
     Graph& graph = program_->graph();
     const Source* driver = program_->driver();
@@ -13565,12 +13766,37 @@ class Tester {
       }
       if (batch > 0) finish_batch(batch - 1, readouts[(batch - 1) % 2]);
     }
+    for (FeatureFiles& files : files_) files.finish();  // A full disk must stop them all.
     for (FeatureFiles& files : files_) files.commit();
     if (request_.scores) print_totals(driver ? driver->items : 1);
     return totals_;
   }
 
  private:
+  void require_weights() const {
+    const std::string missing = missing_weights(model_);
+    if (missing.empty()) return;
+    fail("no weights were given for ", missing,
+         request_.weight_files.empty() ? "" : ": no record of that name and size is in ",
+         printable(join(request_.weight_files)));
+  }
+
+  // Runs a bad batch again, to name the first layer at fault.
+  std::vector<Reading> checked_readings(Index batch, const Readout& readout) {
+    try {
+      std::vector<Reading> readings = readout.collect();
+      for (const Reading& reading : readings) {
+        if (!is_finite(reading.tally.loss)) fail(reading.meter->layer->place(), ": the loss is not finite");
+      }
+      return readings;
+    } catch (const Error& error) {
+      model_.set_batches(Testing, batch);
+      const std::string culprit = first_step_at_fault(*program_);
+      model_.device.zero(model_.faults()->address(), sizeof(FaultRecord));
+      fail("batch ", batch, ": ", error.what(), culprit);
+    }
+  }
+
   std::vector<const Value*> plan_files() {
     const Graph& graph = program_->graph();
     std::vector<const Value*> kept;
@@ -13590,14 +13816,9 @@ class Tester {
   }
 
   void finish_batch(Index batch, const Readout& readout) {
-    const std::vector<Reading> readings = readout.collect();
+    const std::vector<Reading> readings = checked_readings(batch, readout);
     for (std::size_t i = 0; i < readings.size(); ++i) {
       const Tally& tally = readings[i].tally;
-      if (!is_finite(tally.loss)) {
-        model_.set_batches(Testing, batch);
-        fail(readings[i].meter->layer->place(), ": the loss of batch ", batch, " is not finite",
-             first_step_at_fault(*program_));
-      }
       Tally& total = totals_[i].tally;
       total = {total.loss + tally.loss, total.count + tally.count, total.correct + tally.correct,
                total.scored + tally.scored};
@@ -14070,6 +14291,40 @@ inline int activate(Arguments& arguments) {
 
 }  // namespace marvin::cli
 
+// ==== cli/cut_files.hpp ==============================================================================================
+// Reading a mapped file past its end raises SIGBUS, which would end the program without a word.
+
+namespace marvin::cli {
+
+class CutFileGuard {
+ public:
+  CutFileGuard() {
+    struct sigaction action{};
+    action.sa_sigaction = report;
+    action.sa_flags = SA_SIGINFO;
+    ::sigaction(SIGBUS, &action, &replaced_);
+  }
+  CutFileGuard(const CutFileGuard&) = delete;
+  CutFileGuard& operator=(const CutFileGuard&) = delete;
+  ~CutFileGuard() { ::sigaction(SIGBUS, &replaced_, nullptr); }
+
+ private:
+  static void report(int number, siginfo_t* info, void* /*context*/) {
+    const std::string_view name = MappedFile::name_at(info->si_addr);
+    if (name.empty()) return void((std::signal(number, SIG_DFL), std::raise(number)));
+    static std::atomic_flag reported;
+    while (reported.test_and_set()) ::pause();  // Several threads may have been reading it.
+    for (const std::string_view part : {{"error: "}, name, {" was cut short or became unreadable while in use\n"}}) {
+      if (::write(STDERR_FILENO, part.data(), part.size()) < 0) break;
+    }
+    ::_exit(1);
+  }
+
+  struct sigaction replaced_{};
+};
+
+}  // namespace marvin::cli
+
 // ==== cli/doctor_command.hpp =========================================================================================
 // marvin doctor: what this build has and finds, whether it computes correctly, and what to fix.
 
@@ -14409,16 +14664,17 @@ inline std::string layers_json(const Graph& graph) {
 
 namespace marvin::cli {
 
-// Columns from `first_number` on are aligned to the right.
+// Columns from `first_number` on are aligned to the right. One huge cell does not widen every row.
 inline std::string aligned(const std::vector<Names>& rows, std::size_t first_number) {
+  constexpr std::size_t kWidest = 100;
   std::vector<std::size_t> widths(rows.front().size());
   for (const Names& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = greater(widths[i], row[i].size());
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = greater(widths[i], lesser(row[i].size(), kWidest));
   }
   std::string table;
   for (Names row : rows) {
     for (std::size_t i = 0; i < row.size(); ++i)
-      row[i].insert(i < first_number ? row[i].size() : 0, widths[i] - row[i].size(), ' ');
+      row[i].insert(i < first_number ? row[i].size() : 0, widths[i] - lesser(row[i].size(), kWidest), ' ');
     table += join(row, "  ") + '\n';
   }
   return table;
@@ -14437,6 +14693,7 @@ inline std::string records_page(const std::string& path) {
 
 // Tensors start with a type's number and its size in four bytes, and no text holds a zero byte.
 inline bool holds_tensors(const std::string& path) {
+  if (path.ends_with(".json")) return false;  // It may be UTF-16.
   const MappedFile file(path);
   return file.bytes().substr(0, 16).find('\0') != std::string_view::npos || path.ends_with(".tensor") ||
          path.ends_with(".marvin") || path.ends_with(".npy");
@@ -16016,6 +16273,7 @@ namespace marvin {
 
 // What main() does. Returns the exit status: 1 for an error, 2 for bad usage.
 inline int command_line(int argc, const char* const* argv) {
+  const cli::CutFileGuard guard;
   try {
     return cli::dispatch({argv + 1, argv + argc});
   } catch (const std::exception& error) {
