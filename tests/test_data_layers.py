@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 from support.compare import assert_close
 from support.marks import in_precisions, on_each_device
-from support.nets import PLAIN_DESCENT, activation, inner_product, layer, loss, memory_data, squared_error, variable
+from support.nets import (
+    PLAIN_DESCENT,
+    activation,
+    convolution,
+    inner_product,
+    layer,
+    loss,
+    memory_data,
+    squared_error,
+    variable,
+)
 from support.probe import coarse
 
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["resident", "streamed"])
@@ -107,6 +117,13 @@ def test_a_placeholder_is_one_batch_of_zeros(marvin, weights):
     assert np.array_equal(found["data"], np.zeros((2, 3, 2, 2)))
     assert np.array_equal(found["fc"].reshape(2, 4), [weights["fc.bias"]] * 2)
     assert "Average over 1 iterations" in marvin.run("test", "net.json", "init.marvin").out
+
+
+@on_each_device
+def test_a_placeholder_feeds_an_unfolded_convolution(marvin):
+    marvin.write_weights({"y.weight": coarse(4, 3, 2, 2), "y.bias": np.float32([1, 2, 3, 4])})
+    marvin.write_net([PLACEHOLDER, convolution("data", "y", 4, 2)])
+    assert marvin.extract(["y"])["y"].reshape(2, 4).tolist() == [[1, 2, 3, 4]] * 2
 
 
 @on_each_device

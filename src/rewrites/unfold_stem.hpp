@@ -80,7 +80,7 @@ inline void unfold_stems(Graph& graph) {
 // A batch that is only read to be unfolded is gathered that way.
 inline void unfold_data(Graph& graph) {
   graph.rewrite_each<DataLayer>([](DataLayer& data) {
-    for (std::size_t i = 0; i < data.out.size(); ++i) {
+    for (std::size_t i = 0; i < data.gathers.size(); ++i) {  // A batch that the host writes has none.
       auto* unfold = data.out[i] ? sole_consumer<Unfold>(data.out[i]) : nullptr;
       if (!unfold || !Unfolding::can_read(data.gathers[i])) continue;
       data.unfolded[i] = unfold->window;
