@@ -6,10 +6,12 @@ import signal
 import subprocess
 import time
 
+import numpy as np
 import pytest
 from support.commands import assert_mentions
 from support.long_run import command, outcome, train, uninterrupted, write_net
 from support.marks import on_each_device
+from support.nets import activation, memory_data
 from support.processes import ended, library_command, run_to_end, running, wait_until
 
 FOREVER = 10**9
@@ -26,6 +28,10 @@ def training(marvin, *words, **settings):
 
 def visible_files(marvin):
     return {path.name: path.read_bytes() for path in marvin.folder.glob("out*")}
+
+
+def fill_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
 
 def assert_resumes_exactly(marvin):
@@ -92,9 +98,6 @@ def test_kills_at_random_moments_leave_every_file_whole(marvin, pytestconfig):
     [({"snapshot_iter": 60}, "out_snapshot_60"), ({"snapshot_iter": 0, "display_iter": 1}, "out_log.csv")],
 )
 def test_a_full_disk_stops_the_run_and_leaves_every_file_whole(marvin, settings, name):
-    def fill_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-
     train(marvin, 55, "--seed", 7)
     before, listing = visible_files(marvin), marvin.listing()
     quiet = {"display_iter": 0, "test_interval": FOREVER}
@@ -120,3 +123,32 @@ def test_each_output_is_tried_before_the_first_iteration(marvin, name):
 @on_each_device
 def test_a_folder_that_cannot_be_made_is_named(marvin):
     marvin.refuses(*command(5, path="net.json/runs/out"), naming=["folder", "net.json/runs"])
+
+
+def extraction(marvin, items):
+    marvin.write("many.npy", np.ones((items, 1), np.uint8))
+    marvin.write_net([memory_data("x", 1, file_data="many.npy"), activation("x", "y")])
+    return library_command(marvin, "extract", "net.json", "", "x,y", "out_x.npy,out_y.npy", "--device=cpu")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_extraction_leaves_the_earlier_files(marvin, number):
+    run_to_end(extraction(marvin, 3), marvin.folder).succeeded()
+    before, listing = visible_files(marvin), marvin.listing()
+    with running(extraction(marvin, 10**7), marvin.folder) as process:
+        wait_until(lambda: marvin.listing() != listing, process)
+        process.send_signal(number)
+        assert ended(process).status != 0
+    assert visible_files(marvin) == before
+    if number == signal.SIGKILL:
+        run_to_end(extraction(marvin, 3), marvin.folder).succeeded()
+    assert marvin.listing() == listing, "no draft is left"
+
+
+def test_a_full_disk_stops_an_extraction(marvin):
+    run_to_end(extraction(marvin, 3), marvin.folder).succeeded()
+    before, listing = visible_files(marvin), marvin.listing()
+    result = run_to_end(extraction(marvin, 1000), marvin.folder, preexec_fn=fill_disk)
+    assert result.status == 1
+    assert_mentions(result.err, "cannot write", "out_x.npy")
+    assert (visible_files(marvin), marvin.listing()) == (before, listing)

@@ -116,11 +116,14 @@ class OutputFile {
   ~OutputFile() { ::unlink(draft_.c_str()); }
 
   void write(std::string_view bytes) {
+    unsent_ += bytes.size();
     while (!bytes.empty()) {
       const ssize_t written = ::write(file_.number(), bytes.data(), bytes.size());
       check(written >= 0 || errno == EINTR);
       bytes.remove_prefix(greater<ssize_t>(written, 0));
     }
+    // The disk starts on it now, or finish() would wait for gigabytes. Errors show there.
+    if (unsent_ >= kSentAtOnce) ::sync_file_range(file_.number(), 0, 0, SYNC_FILE_RANGE_WRITE), unsent_ = 0;
   }
 
   // Puts it on the disk, still under its draft's name.
@@ -133,17 +136,20 @@ class OutputFile {
     ::fsync(folder.number());  // Makes the new name last. Not every file system can.
   }
 
-  // Those that killed processes left, of the targets whose names start so.
-  static void remove_drafts(const std::string& folder, const std::string& start) {
+  // Those that killed processes left, of the targets whose file names `is_ours` accepts.
+  template <class Test>
+  static void remove_drafts(const std::string& folder, const Test& is_ours) {
     std::error_code error;
     for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
       const std::string name = entry.path().filename();
-      if (name.starts_with('.' + start) && name.ends_with(kDraftEnding)) std::filesystem::remove(entry, error);
+      if (!name.starts_with('.') || !name.ends_with(kDraftEnding)) continue;
+      if (is_ours(entry.path().stem().stem().string().substr(1))) std::filesystem::remove(entry, error);
     }
   }
 
  private:
   static constexpr std::string_view kDraftEnding = ".marvin-partial";
+  static constexpr std::size_t kSentAtOnce = 16 << 20;
 
   static std::string draft_name(const std::string& target) {
     constexpr std::size_t kKept = 200;  // A name has at most 255 bytes.
@@ -172,6 +178,7 @@ class OutputFile {
   std::string target_;
   std::string draft_;
   FileDescriptor file_;
+  std::size_t unsent_ = 0;
 };
 
 }  // namespace marvin

@@ -45,8 +45,10 @@ class Snapshots {
   void supersede_earlier_runs() const {
     if (file_exists(run_file())) write_run_file();
     const std::string name = std::filesystem::path(run_file()).stem();
-    for (const char* ending : {"_snapshot_", ".marvin", ".state", ".run", "_log.csv"})
-      OutputFile::remove_drafts(folder_of(run_file()), name + ending);
+    const Names endings{"_snapshot_", ".marvin", ".state", ".run", "_log.csv"};
+    OutputFile::remove_drafts(folder_of(run_file()), [&](const std::string& target) {
+      return std::ranges::any_of(endings, [&](const std::string& ending) { return target.starts_with(name + ending); });
+    });
   }
 
   // The files are written while training goes on.

@@ -23,6 +23,13 @@ inline Names input_files(const Model& model) {
   return files;
 }
 
+inline void require_weights(const Model& model, const Names& weight_files) {
+  const std::string missing = missing_weights(model);
+  if (missing.empty()) return;
+  fail("no weights were given for ", missing, weight_files.empty() ? "" : ": no record of that name and size is in ",
+       printable(join(weight_files)));
+}
+
 // The real rows of one response, in one file or in one per `save_every` batches. None appears before commit().
 class FeatureFiles {
  public:
@@ -34,6 +41,13 @@ class FeatureFiles {
     Names names;
     for (Index part = 0; part < divide_up(batches_, save_every_); ++part) names.push_back(path_of(part));
     return names;
+  }
+
+  // One that a killed command left may be as large as the data set.
+  void remove_drafts() const {
+    std::set<std::string> names;
+    for (const std::string& path : paths()) names.insert(std::filesystem::path(path).filename());
+    OutputFile::remove_drafts(folder_of(path_), [&](const std::string& target) { return names.contains(target); });
   }
 
   void add(Index batch, const char* data) {
@@ -97,7 +111,7 @@ class Tester {
 
   // Returns each loss over all the items.
   std::vector<Reading> run() {
-    require_weights();
+    require_weights(model_, request_.weight_files);
     // Each item is read once. Copying them all first would keep the GPU waiting; streaming them does not.
     constexpr Index kQuickToCopy = 32 << 20;
     model_.data_budget = lesser(model_.data_budget, kQuickToCopy);
@@ -127,14 +141,6 @@ class Tester {
   }
 
  private:
-  void require_weights() const {
-    const std::string missing = missing_weights(model_);
-    if (missing.empty()) return;
-    fail("no weights were given for ", missing,
-         request_.weight_files.empty() ? "" : ": no record of that name and size is in ",
-         printable(join(request_.weight_files)));
-  }
-
   // Runs a bad batch again, to name the first layer at fault.
   std::vector<Reading> checked_readings(Index batch, const Readout& readout) {
     try {
@@ -166,6 +172,7 @@ class Tester {
     Names inputs = input_files(model_);
     inputs.insert(inputs.end(), request_.weight_files.begin(), request_.weight_files.end());
     refuse_overwriting(outputs, inputs);
+    for (const FeatureFiles& files : files_) files.remove_drafts();
     return kept;
   }
 

@@ -148,7 +148,7 @@ inline void save_top_activations(Model& model, Phase data_phase, const Activatio
   refuse_overwriting(outputs, inputs);
   model.allocate_parameters();
   for (const std::string& file : request.weight_files) load_weights(model, file);
-  if (const std::string missing = missing_weights(model); !missing.empty()) fail("no weights were given for ", missing);
+  require_weights(model, request.weight_files);
   for (const std::string& output : outputs) const OutputFile trial(output);
 
   Program program(model, goal);
