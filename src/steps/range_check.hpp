@@ -37,8 +37,8 @@ struct RangeCheck {
 // Data stays exact through layers such as Reshape. What is narrowed straight from a data set is checked as it is
 // gathered.
 inline void check_narrowed_inputs(Steps& steps, const Layer& layer) {
-  if (kStorage != Element::Half || !layer.narrows_input()) return;
   for (Value* input : layer.in) {
+    if (kStorage != Element::Half || !layer.narrows_input()) continue;
     if (!input || input->element == kStorage || !input->producer) continue;
     if (input->source && input->producer->in.empty()) continue;
     RangeCheck::add(steps, input, input->source, kStorageOverflows, quote(input->name) + " holds" + kOutOfRange);
