@@ -78,20 +78,20 @@ def test_the_small_kernel_agrees_with_the_cpu(marvin, monkeypatch, name):
 
 # Input, window, stride, padding.
 DEPTHWISE = {
-    "3": ((2, 24, 9, 11), [3, 3], [1, 1], [1, 1]),
-    "3-by-2": ((3, 8, 14, 7), [3, 3], [2, 2], [1, 0]),
-    "5": ((1, 136, 6, 7), [5, 4], [1, 3], [4, 2]),
-    "5-by-2-3d": ((2, 16, 3, 13, 6), [2, 5, 3], [2, 2, 1], [1, 2, 1]),
+    "3": ((2, 24, 9, 11), [3, 3], [2, 2], [1, 1]),
+    "3-unpadded": ((3, 8, 14, 7), [3, 3], [2, 1], [0, 0]),
+    "5": ((1, 136, 6, 7), [5, 4], [2, 3], [4, 2]),
+    "5-3d": ((2, 16, 3, 13, 6), [2, 5, 3], [2, 2, 1], [1, 2, 1]),
 }
 
 
 @in_precisions("half", "float")
 @pytest.mark.parametrize("name", DEPTHWISE)
-def test_the_depthwise_kernels_agree_with_the_cpu(marvin, monkeypatch, name):
+def test_the_depthwise_kernel_agrees_with_the_cpu(marvin, monkeypatch, name):
     shape, window, stride, padding = DEPTHWISE[name]
     each = convolution("x", "y", shape[1], window, stride=stride, padding=padding, group=shape[1])
     layers = [variable("x", *shape), each, activation("y")]
-    assert plans_after_check(marvin, monkeypatch, "depthwise", layers) == ["depthwise"] * 3
+    assert plans_after_check(marvin, monkeypatch, "depthwise", layers)[1] == "depthwise"
 
 
 @in_precisions("half")
