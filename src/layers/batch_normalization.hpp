@@ -121,7 +121,13 @@ struct BatchNormalization : LayerWithEpilogue {
     store_pack(batch_variance, sum.column, variance * (rows / greater<ComputeT>(rows - 1, 1)));
   }
 
-  // A fused ReLU leaves a bit per number, so that backward need not read the output.
+  // How backward knows where a fused ReLU passed, without reading the output. After a sum it needs a bit per number.
+  enum class Gate : std::uint8_t { None, Recomputed, Masks };
+
+  static MARVIN_HOST_DEVICE bool passes(ComputeT value, Rectifier rectifier) {
+    return value > 0 && value < (rectifier == Rectifier::ReLU6 ? 6 : static_cast<ComputeT>(INFINITY));
+  }
+
   static MARVIN_HOST_DEVICE void normalise(Cell cell, Rows rows, const Form* forms, PackIn x, PackIn addend,
                                            Rectifier rectifier, PackOut y, std::uint8_t* masks) {
     StoredPack<StorageT> inputs[Rows::kCount];
@@ -131,7 +137,6 @@ struct BatchNormalization : LayerWithEpilogue {
       inputs[row] = x.stored(rows.pack(cell, row));
       if (addend) addends[row] = addend.stored(rows.pack(cell, row));
     }
-    const ComputeT ceiling = rectifier == Rectifier::ReLU6 ? 6 : static_cast<ComputeT>(INFINITY);
     const Pack scale = forms[cell.column].scale.unpacked();
     const Pack shift = forms[cell.column].shift.unpacked();
     MARVIN_UNROLL
@@ -141,7 +146,7 @@ struct BatchNormalization : LayerWithEpilogue {
       unsigned mask = 0;
       MARVIN_EACH_LANE(i) {
         values[i] = values[i] * scale[i] + shift[i] + added[i];
-        mask |= static_cast<unsigned>(values[i] > 0 && values[i] < ceiling) << i;
+        mask |= static_cast<unsigned>(passes(values[i], rectifier)) << i;
       }
       values = rectified(values, rectifier);
       if (!rows.has(cell, row)) return;
@@ -150,21 +155,24 @@ struct BatchNormalization : LayerWithEpilogue {
     }
   }
 
-  template <bool kMasked>
-  static MARVIN_HOST_DEVICE Pack masked(Index pack, PackIn dy, const std::uint8_t* masks) {
-    Pack values = dy[pack];
-    if constexpr (kMasked) {
-      const unsigned mask = masks[pack];
-      MARVIN_EACH_LANE(i) values[i] = mask >> i & 1 ? values[i] : 0;
+  template <Gate kGate>
+  static MARVIN_HOST_DEVICE Pack gated(Pack gradient, const Pack& x, const Form& form, Rectifier rectifier,
+                                       unsigned mask) {
+    if constexpr (kGate == Gate::Masks) MARVIN_EACH_LANE(i) gradient[i] = mask >> i & 1 ? gradient[i] : 0;
+    if constexpr (kGate == Gate::Recomputed) {
+      const Pack scale = form.scale.unpacked();
+      const Pack shift = form.shift.unpacked();
+      MARVIN_EACH_LANE(i) gradient[i] = passes(x[i] * scale[i] + shift[i], rectifier) ? gradient[i] : 0;
     }
-    return values;
+    return gradient;
   }
 
-  template <bool kMasked>
+  template <Gate kGate>
   static MARVIN_HOST_DEVICE TwoSums gradient_moments(Cell cell, const Form* forms, PackIn x, PackIn dy,
-                                                     const std::uint8_t* masks) {
+                                                     Rectifier rectifier, const std::uint8_t* masks) {
     const Pack values = x[cell];
-    const Pack g = masked<kMasked>(cell, dy, masks);
+    const Pack g =
+        gated<kGate>(dy[cell], values, forms[cell.column], rectifier, kGate == Gate::Masks ? masks[cell] : 0);
     const Pack mean = forms[cell.column].mean.unpacked();
     TwoSums sums;
     MARVIN_EACH_LANE(i) sums[i] = g[i], sums[kLanes + i] = g[i] * (values[i] - mean[i]);
@@ -194,16 +202,18 @@ struct BatchNormalization : LayerWithEpilogue {
       store_pack(scale_gradient, sum.column, of_scale), store_pack(shift_gradient, sum.column, of_shift);
   }
 
-  template <bool kMasked>
+  template <Gate kGate>
   static MARVIN_HOST_DEVICE void pass_back(Cell cell, Rows rows, const Form* forms, const Correction* corrections,
-                                           PackIn x, PackIn dy, const std::uint8_t* masks, PackOut dx,
-                                           PackOut addend_gradient) {
+                                           PackIn x, PackIn dy, Rectifier rectifier, const std::uint8_t* masks,
+                                           PackOut dx, PackOut addend_gradient) {
     StoredPack<StorageT> inputs[Rows::kCount];
     Pack gradients[Rows::kCount];
     MARVIN_UNROLL
     for (int row = 0; row < Rows::kCount; ++row) {
-      inputs[row] = x.stored(rows.pack(cell, row));
-      gradients[row] = masked<kMasked>(rows.pack(cell, row), dy, masks);
+      const Index pack = rows.pack(cell, row);
+      inputs[row] = x.stored(pack);
+      gradients[row] = gated<kGate>(dy[pack], inputs[row].unpacked(), forms[cell.column], rectifier,
+                                    kGate == Gate::Masks ? masks[pack] : 0);
     }
     const Pack scale = forms[cell.column].scale.unpacked();
     const Pack of_x = corrections[cell.column].of_x.unpacked();
@@ -232,23 +242,26 @@ struct BatchNormalization : LayerWithEpilogue {
                     steps.bind<form_of_batch>(grid.rows, epsilon, in[kData], in[kWeight], in[kBias], forms,
                                               steps.gradient(in[kMean]), steps.gradient(in[kVariance])));
     }
-    if (rectifier != Rectifier::None && out[0]->needs_gradient)
+    if (rectifier != Rectifier::None && in[kAddend] && out[0]->needs_gradient)
       masks = steps.scratch(Format::array<std::uint8_t>(grid.count()));
     steps.each<normalise>(Rows{grid}.grid(), Rows{grid}, forms, in[kData], in[kAddend], rectifier, out[0], masks);
   }
 
-  // A test for the masks at run time would keep the loads from overlapping.
-  void backward(Steps& steps) override { masks ? backward_with<true>(steps) : backward_with<false>(steps); }
+  // A choice of gate at run time would keep the loads from overlapping.
+  void backward(Steps& steps) override {
+    if (rectifier == Rectifier::None) return backward_with<Gate::None>(steps);
+    masks ? backward_with<Gate::Masks>(steps) : backward_with<Gate::Recomputed>(steps);
+  }
 
-  template <bool kMasked>
+  template <Gate kGate>
   void backward_with(Steps& steps) {
     Value* dy = steps.gradient(out[0]);
     Value* corrections = steps.scratch(Format::array<Correction>(grid.columns));
-    steps.sums<2>(grid, steps.bind<gradient_moments<kMasked>>(forms, in[kData], dy, masks),
+    steps.sums<2>(grid, steps.bind<gradient_moments<kGate>>(forms, in[kData], dy, rectifier, masks),
                   steps.bind<correction_of>(uses_running ? 0 : 1 / static_cast<double>(grid.rows), forms, corrections,
                                             steps.gradient(in[kWeight]), steps.gradient(in[kBias])));
-    steps.each<pass_back<kMasked>>(Rows{grid}.grid(), Rows{grid}, forms, corrections, in[kData], dy, masks,
-                                   steps.gradient(in[kData]), steps.gradient(in[kAddend]));
+    steps.each<pass_back<kGate>>(Rows{grid}.grid(), Rows{grid}, forms, corrections, in[kData], dy, rectifier, masks,
+                                 steps.gradient(in[kData]), steps.gradient(in[kAddend]));
   }
 };
 
