@@ -76,7 +76,7 @@ class Program {
       return;
     }
     // Iterations in one graph overlap: the next batch is gathered while the last update runs.
-    for (Index repeats = steps_.size() < 100 ? 8 : 2; iterations > 0; repeats /= 2) {
+    for (Index repeats = steps_.size() < 40 ? 32 : steps_.size() < 150 ? 8 : 2; iterations > 0; repeats /= 2) {
       for (; iterations >= repeats; iterations -= repeats) {
         replay(steps_, repeats);
         model_.count_batches(graph_->phase, repeats);

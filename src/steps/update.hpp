@@ -82,11 +82,13 @@ class Update {
     return squares;
   }
 
-  static MARVIN_HOST_DEVICE void decide(const Summed<Squares>& sum, ComputeT clip, ComputeT* scale, Progress* progress,
-                                        Verdict* verdict) {
+  static MARVIN_HOST_DEVICE void keep(const Summed<Squares>& sum, ComputeT* total) { *total = sum.total[0]; }
+
+  static MARVIN_HOST_DEVICE void decide(const Summed<Squares>& sum, const ComputeT* earlier, ComputeT clip,
+                                        ComputeT* scale, Progress* progress, Verdict* verdict) {
     constexpr Index kGoodStepsBeforeGrowth = 2000;
     constexpr ComputeT kLargestScale = 0x1p30;
-    const ComputeT norm = std::sqrt(sum.total[0]) / *scale;
+    const ComputeT norm = std::sqrt(sum.total[0] + (earlier ? *earlier : 0)) / *scale;
     const bool finite = verdict->losses_are_finite && is_finite(norm);
     verdict->applies = finite && !progress->dry;
     verdict->gradient_factor = (clip > 0 && norm > clip ? clip / norm : 1) / *scale;
@@ -160,11 +162,7 @@ class Update {
     steps_.each<plan>({1}, settings_.schedule, settings_.optimizer, planned, std::ssize(settings_.milestones),
                       progress_of(model_), table_of_tallies(), std::ssize(graph.meters), verdict);
 
-    steps_.begin(nullptr, "gradient check");
-    Value* all = table_of(targets_);
-    for (const Target& target : targets_) steps_.also_reads(target.gradient);
-    steps_.sums<4>({all->shape.items() * kBlockThreads}, steps_.bind<inspect>(all),
-                   steps_.bind<decide>(settings_.optimizer.clip, model_.loss_scale(), progress_of(model_), verdict));
+    add_check(verdict);
 
     // A very large parameter gets a launch of its own, so that the next batch can start on the layers before it.
     constexpr Index kLarge = 8 << 20;
@@ -210,6 +208,25 @@ class Update {
               parameter->statistic ? 1 / static_cast<ComputeT>(batches) : 0};
     }
   };
+
+  // The first layer's gradients come last, so the others are looked at while they are computed.
+  void add_check(Value* verdict) {
+    const auto layer = [](const Target& target) { return target.parameter->layer->index; };
+    const auto first = layer(std::ranges::min(targets_, {}, layer));
+    std::vector<Target> early;
+    std::vector<Target> late;
+    for (const Target& target : targets_) (layer(target) == first ? late : early).push_back(target);
+    const auto add_squares = [&](const std::vector<Target>& targets, const auto& finish) {
+      Value* table = table_of(targets);
+      for (const Target& target : targets) steps_.also_reads(target.gradient);
+      steps_.sums<4>({table->shape.items() * kBlockThreads}, steps_.bind<inspect>(table), finish);
+    };
+    steps_.begin(nullptr, "gradient check");
+    Value* so_far = early.empty() ? nullptr : steps_.scratch(Format::array<ComputeT>(1));
+    if (so_far) add_squares(early, steps_.bind<keep>(so_far));
+    add_squares(
+        late, steps_.bind<decide>(so_far, settings_.optimizer.clip, model_.loss_scale(), progress_of(model_), verdict));
+  }
 
   // Lasting values get their memory in the order that they were made, so the table finds all its addresses set.
   Value* table_of(const std::vector<Target>& targets) const {
