@@ -43,12 +43,22 @@ def tiled_pool(source, stride, padding):
     return pooling(source, "pool", [3, 3], stride=[stride] * 2, padding=[padding] * 2)
 
 
+def grouped(source, output, channels, **attributes):
+    return convolution(source, output, channels, [3, 2], padding=[1, 0], group=2, **attributes)
+
+
+WIDE = variable("x", 2, 16, 5, 6)
 ODD = variable("x", 2, 20, 11, 7)
 
 CHAINS = {
     "concat-conv": skip_connection(8),
     "concat-conv-with-padding-lanes": skip_connection(13),
     "conv-relu6": Case([X, CONV, activation("conv", mode="ReLU6")]),
+    "two-groups": Case([WIDE, grouped("x", "y", 32, bias_term=False), activation("x", "other", "TanH")]),
+    "two-groups-twice": Case([WIDE, grouped("x", "a", 16), activation("a"), grouped("a", "y", 48), activation("y")]),
+    "two-groups-norm": Case([WIDE, grouped("x", "conv", 16, bias_term=False), norm("conv", "y")]),
+    "norm-relu": Case([X, norm("x", "y"), activation("y")]),
+    "norm-sum-relu": Case([X, norm("x", "normal"), SIDE, add("normal side", "y"), activation("y")]),
     "norm-relu6": Case([X, norm("x", "y"), activation("y", mode="ReLU6")]),
     "global-mean": Case([ODD, layer("Pooling", "x", "y", mode="average_include", global_pooling=True)]),
     "wide-softmax": Case([variable("x", 4, 2100, 1, 1), softmax("x", "prob"), loss("prob label")], LABEL),

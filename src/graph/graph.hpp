@@ -136,12 +136,12 @@ class Graph {
 
   // Adds a helper for `owner`, such as a conversion, ahead of the layer that is being connected or rewritten.
   template <class Helper>
-  Value* derive(const Layer& owner, std::vector<Value*> inputs, Helper helper) {
+  Value* derive(const Layer& owner, std::vector<Value*> inputs, Helper helper, std::size_t outputs = 1) {
     auto layer = std::make_unique<Helper>(std::move(helper));
     layer->entry = owner.entry;
     layer->in = std::move(inputs);
     const std::string name = layer->in.front()->name;
-    return insert(insertion_, std::move(layer), {&name})->out.front();
+    return insert(insertion_, std::move(layer), std::vector(outputs, &name))->out.front();
   }
 
   // Calls `rewrite` on every layer of type L, in order.

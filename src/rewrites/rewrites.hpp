@@ -4,9 +4,9 @@
 #include "fold_normalization.hpp"
 #include "fuse_epilogue.hpp"
 #include "fuse_lrn.hpp"
-#include "merge_groups.hpp"
 #include "narrow_data.hpp"
 #include "split_concat.hpp"
+#include "split_groups.hpp"
 #include "unfold_stem.hpp"
 
 namespace marvin {
@@ -20,7 +20,7 @@ inline void rewrite(Graph& graph) {
   fuse_residual(graph);
   fuse_relu(graph);
   fuse_lrn(graph);
-  merge_groups(graph);
+  split_groups(graph);
   unfold_stems(graph);
   unfold_data(graph);
   narrow_data(graph);
