@@ -49,7 +49,7 @@
 //   convolution/cudnn_backend.hpp    A small owner for the descriptors of cuDNN's backend API, and a pool of handles.
 //   convolution/cudnn_faults.hpp     What is known to be wrong with a cuDNN: a library that does not suit this build, and engines that must not be used.
 //   convolution/cudnn.hpp            Plans from cuDNN: a problem as an operation graph, and the engines that its heuristics offer for it.
-//   convolution/depthwise.hpp        Convolutions with one filter to a channel. They have too little arithmetic for tensor cores, and memory is the limit.
+//   convolution/depthwise.hpp        The input's gradient in a depthwise convolution of stride 2, where cuDNN is six times off the speed of memory.
 //   device/maximum.hpp               The arithmetic of max pooling: which tap of a window holds the maximum, and the gradient that follows from that.
 //   convolution/hopper.hpp           Hopper's warpgroup matrix instructions, which read both factors straight from shared memory.
 //   convolution/patch.hpp            The part of a tensor that a tile of 8 by 8 positions reads, laid out in shared memory for the tensor cores.
@@ -112,9 +112,9 @@
 //   rewrites/fuse_epilogue.hpp       A sum and a ReLU join the epilogue of the layer before them, and a Dropout that does nothing goes.
 //   rewrites/fold_normalization.hpp  In testing, a BatchNormalization with running statistics becomes part of the weights and bias before it.
 //   rewrites/fuse_lrn.hpp            The usual LRN is computed by the max pooling after it, as that reads its cells.
-//   rewrites/merge_groups.hpp        cuDNN runs two groups slower than one convolution of twice the arithmetic, with zeros between the groups.
 //   rewrites/narrow_data.hpp         A batch that every reader narrows anyway is gathered as StorageT.
 //   rewrites/split_concat.hpp        A convolution of two joined tensors is the sum of a convolution of each. Where its output is narrower than they
+//   rewrites/split_groups.hpp        cuDNN runs two groups much slower than two convolutions, even with the copies that part and join their channels.
 //   rewrites/unfold_stem.hpp         A first convolution on very few channels would multiply mostly padding. Gathering neighbouring cells into the
 //   rewrites/rewrites.hpp            The order of the rewrites. A net gives the same results, within rounding, with all of them off.
 //   steps/update_exchange.hpp        The steps that add up the losses and gradients of all ranks. Each waits only for its own, so backward runs on.
@@ -1033,11 +1033,14 @@ class OutputFile {
   ~OutputFile() { ::unlink(draft_.c_str()); }
 
   void write(std::string_view bytes) {
+    unsent_ += bytes.size();
     while (!bytes.empty()) {
       const ssize_t written = ::write(file_.number(), bytes.data(), bytes.size());
       check(written >= 0 || errno == EINTR);
       bytes.remove_prefix(greater<ssize_t>(written, 0));
     }
+    // The disk starts on it now, or finish() would wait for gigabytes. Errors show there.
+    if (unsent_ >= kSentAtOnce) ::sync_file_range(file_.number(), 0, 0, SYNC_FILE_RANGE_WRITE), unsent_ = 0;
   }
 
   // Puts it on the disk, still under its draft's name.
@@ -1050,17 +1053,20 @@ class OutputFile {
     ::fsync(folder.number());  // Makes the new name last. Not every file system can.
   }
 
-  // Those that killed processes left, of the targets whose names start so.
-  static void remove_drafts(const std::string& folder, const std::string& start) {
+  // Those that killed processes left, of the targets whose file names `is_ours` accepts.
+  template <class Test>
+  static void remove_drafts(const std::string& folder, const Test& is_ours) {
     std::error_code error;
     for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
       const std::string name = entry.path().filename();
-      if (name.starts_with('.' + start) && name.ends_with(kDraftEnding)) std::filesystem::remove(entry, error);
+      if (!name.starts_with('.') || !name.ends_with(kDraftEnding)) continue;
+      if (is_ours(entry.path().stem().stem().string().substr(1))) std::filesystem::remove(entry, error);
     }
   }
 
  private:
   static constexpr std::string_view kDraftEnding = ".marvin-partial";
+  static constexpr std::size_t kSentAtOnce = 16 << 20;
 
   static std::string draft_name(const std::string& target) {
     constexpr std::size_t kKept = 200;  // A name has at most 255 bytes.
@@ -1089,6 +1095,7 @@ class OutputFile {
   std::string target_;
   std::string draft_;
   FileDescriptor file_;
+  std::size_t unsent_ = 0;
 };
 
 }  // namespace marvin
@@ -3358,12 +3365,12 @@ class Graph {
 
   // Adds a helper for `owner`, such as a conversion, ahead of the layer that is being connected or rewritten.
   template <class Helper>
-  Value* derive(const Layer& owner, std::vector<Value*> inputs, Helper helper) {
+  Value* derive(const Layer& owner, std::vector<Value*> inputs, Helper helper, std::size_t outputs = 1) {
     auto layer = std::make_unique<Helper>(std::move(helper));
     layer->entry = owner.entry;
     layer->in = std::move(inputs);
     const std::string name = layer->in.front()->name;
-    return insert(insertion_, std::move(layer), {&name})->out.front();
+    return insert(insertion_, std::move(layer), std::vector(outputs, &name))->out.front();
   }
 
   // Calls `rewrite` on every layer of type L, in order.
@@ -3917,7 +3924,13 @@ struct BatchNormalization : LayerWithEpilogue {
     store_pack(batch_variance, sum.column, variance * (rows / greater<ComputeT>(rows - 1, 1)));
   }
 
-  // A fused ReLU leaves a bit per number, so that backward need not read the output.
+  // How backward knows where a fused ReLU passed, without reading the output. After a sum it needs a bit per number.
+  enum class Gate : std::uint8_t { None, Recomputed, Masks };
+
+  static MARVIN_HOST_DEVICE bool passes(ComputeT value, Rectifier rectifier) {
+    return value > 0 && value < (rectifier == Rectifier::ReLU6 ? 6 : static_cast<ComputeT>(INFINITY));
+  }
+
   static MARVIN_HOST_DEVICE void normalise(Cell cell, Rows rows, const Form* forms, PackIn x, PackIn addend,
                                            Rectifier rectifier, PackOut y, std::uint8_t* masks) {
     StoredPack<StorageT> inputs[Rows::kCount];
@@ -3927,7 +3940,6 @@ struct BatchNormalization : LayerWithEpilogue {
       inputs[row] = x.stored(rows.pack(cell, row));
       if (addend) addends[row] = addend.stored(rows.pack(cell, row));
     }
-    const ComputeT ceiling = rectifier == Rectifier::ReLU6 ? 6 : static_cast<ComputeT>(INFINITY);
     const Pack scale = forms[cell.column].scale.unpacked();
     const Pack shift = forms[cell.column].shift.unpacked();
     MARVIN_UNROLL
@@ -3937,7 +3949,7 @@ struct BatchNormalization : LayerWithEpilogue {
       unsigned mask = 0;
       MARVIN_EACH_LANE(i) {
         values[i] = values[i] * scale[i] + shift[i] + added[i];
-        mask |= static_cast<unsigned>(values[i] > 0 && values[i] < ceiling) << i;
+        mask |= static_cast<unsigned>(passes(values[i], rectifier)) << i;
       }
       values = rectified(values, rectifier);
       if (!rows.has(cell, row)) return;
@@ -3946,21 +3958,24 @@ struct BatchNormalization : LayerWithEpilogue {
     }
   }
 
-  template <bool kMasked>
-  static MARVIN_HOST_DEVICE Pack masked(Index pack, PackIn dy, const std::uint8_t* masks) {
-    Pack values = dy[pack];
-    if constexpr (kMasked) {
-      const unsigned mask = masks[pack];
-      MARVIN_EACH_LANE(i) values[i] = mask >> i & 1 ? values[i] : 0;
+  template <Gate kGate>
+  static MARVIN_HOST_DEVICE Pack gated(Pack gradient, const Pack& x, const Form& form, Rectifier rectifier,
+                                       unsigned mask) {
+    if constexpr (kGate == Gate::Masks) MARVIN_EACH_LANE(i) gradient[i] = mask >> i & 1 ? gradient[i] : 0;
+    if constexpr (kGate == Gate::Recomputed) {
+      const Pack scale = form.scale.unpacked();
+      const Pack shift = form.shift.unpacked();
+      MARVIN_EACH_LANE(i) gradient[i] = passes(x[i] * scale[i] + shift[i], rectifier) ? gradient[i] : 0;
     }
-    return values;
+    return gradient;
   }
 
-  template <bool kMasked>
+  template <Gate kGate>
   static MARVIN_HOST_DEVICE TwoSums gradient_moments(Cell cell, const Form* forms, PackIn x, PackIn dy,
-                                                     const std::uint8_t* masks) {
+                                                     Rectifier rectifier, const std::uint8_t* masks) {
     const Pack values = x[cell];
-    const Pack g = masked<kMasked>(cell, dy, masks);
+    const Pack g =
+        gated<kGate>(dy[cell], values, forms[cell.column], rectifier, kGate == Gate::Masks ? masks[cell] : 0);
     const Pack mean = forms[cell.column].mean.unpacked();
     TwoSums sums;
     MARVIN_EACH_LANE(i) sums[i] = g[i], sums[kLanes + i] = g[i] * (values[i] - mean[i]);
@@ -3990,16 +4005,18 @@ struct BatchNormalization : LayerWithEpilogue {
       store_pack(scale_gradient, sum.column, of_scale), store_pack(shift_gradient, sum.column, of_shift);
   }
 
-  template <bool kMasked>
+  template <Gate kGate>
   static MARVIN_HOST_DEVICE void pass_back(Cell cell, Rows rows, const Form* forms, const Correction* corrections,
-                                           PackIn x, PackIn dy, const std::uint8_t* masks, PackOut dx,
-                                           PackOut addend_gradient) {
+                                           PackIn x, PackIn dy, Rectifier rectifier, const std::uint8_t* masks,
+                                           PackOut dx, PackOut addend_gradient) {
     StoredPack<StorageT> inputs[Rows::kCount];
     Pack gradients[Rows::kCount];
     MARVIN_UNROLL
     for (int row = 0; row < Rows::kCount; ++row) {
-      inputs[row] = x.stored(rows.pack(cell, row));
-      gradients[row] = masked<kMasked>(rows.pack(cell, row), dy, masks);
+      const Index pack = rows.pack(cell, row);
+      inputs[row] = x.stored(pack);
+      gradients[row] = gated<kGate>(dy[pack], inputs[row].unpacked(), forms[cell.column], rectifier,
+                                    kGate == Gate::Masks ? masks[pack] : 0);
     }
     const Pack scale = forms[cell.column].scale.unpacked();
     const Pack of_x = corrections[cell.column].of_x.unpacked();
@@ -4028,23 +4045,26 @@ struct BatchNormalization : LayerWithEpilogue {
                     steps.bind<form_of_batch>(grid.rows, epsilon, in[kData], in[kWeight], in[kBias], forms,
                                               steps.gradient(in[kMean]), steps.gradient(in[kVariance])));
     }
-    if (rectifier != Rectifier::None && out[0]->needs_gradient)
+    if (rectifier != Rectifier::None && in[kAddend] && out[0]->needs_gradient)
       masks = steps.scratch(Format::array<std::uint8_t>(grid.count()));
     steps.each<normalise>(Rows{grid}.grid(), Rows{grid}, forms, in[kData], in[kAddend], rectifier, out[0], masks);
   }
 
-  // A test for the masks at run time would keep the loads from overlapping.
-  void backward(Steps& steps) override { masks ? backward_with<true>(steps) : backward_with<false>(steps); }
+  // A choice of gate at run time would keep the loads from overlapping.
+  void backward(Steps& steps) override {
+    if (rectifier == Rectifier::None) return backward_with<Gate::None>(steps);
+    masks ? backward_with<Gate::Masks>(steps) : backward_with<Gate::Recomputed>(steps);
+  }
 
-  template <bool kMasked>
+  template <Gate kGate>
   void backward_with(Steps& steps) {
     Value* dy = steps.gradient(out[0]);
     Value* corrections = steps.scratch(Format::array<Correction>(grid.columns));
-    steps.sums<2>(grid, steps.bind<gradient_moments<kMasked>>(forms, in[kData], dy, masks),
+    steps.sums<2>(grid, steps.bind<gradient_moments<kGate>>(forms, in[kData], dy, rectifier, masks),
                   steps.bind<correction_of>(uses_running ? 0 : 1 / static_cast<double>(grid.rows), forms, corrections,
                                             steps.gradient(in[kWeight]), steps.gradient(in[kBias])));
-    steps.each<pass_back<kMasked>>(Rows{grid}.grid(), Rows{grid}, forms, corrections, in[kData], dy, masks,
-                                   steps.gradient(in[kData]), steps.gradient(in[kAddend]));
+    steps.each<pass_back<kGate>>(Rows{grid}.grid(), Rows{grid}, forms, corrections, in[kData], dy, rectifier, masks,
+                                 steps.gradient(in[kData]), steps.gradient(in[kAddend]));
   }
 };
 
@@ -4093,8 +4113,8 @@ struct RangeCheck {
 // Data stays exact through layers such as Reshape. What is narrowed straight from a data set is checked as it is
 // gathered.
 inline void check_narrowed_inputs(Steps& steps, const Layer& layer) {
-  if (kStorage != Element::Half || !layer.narrows_input()) return;
   for (Value* input : layer.in) {
+    if (kStorage != Element::Half || !layer.narrows_input()) continue;
     if (!input || input->element == kStorage || !input->producer) continue;
     if (input->source && input->producer->in.empty()) continue;
     RangeCheck::add(steps, input, input->source, kStorageOverflows, quote(input->name) + " holds" + kOutOfRange);
@@ -5592,12 +5612,13 @@ inline constexpr Engine kEngine{"cudnn", propose, restore};
 }  // namespace marvin::cudnn
 
 // ==== convolution/depthwise.hpp ======================================================================================
-// Convolutions with one filter to a channel. They have too little arithmetic for tensor cores, and memory is the limit.
+// The input's gradient in a depthwise convolution of stride 2, where cuDNN is six times off the speed of memory.
 
 namespace marvin::depthwise {
 
-inline constexpr int kDown = 1;   // The axis of a strip: the cells that one thread computes.
-inline constexpr int kStrip = 4;  // Its windows overlap in registers, and those of its neighbours in the cache.
+inline constexpr int kDown = 1;    // The axis of a strip: the cells that one thread computes.
+inline constexpr int kStride = 2;  // Along it.
+inline constexpr int kStrip = 4;   // Its windows overlap in registers, and those of its neighbours in the cache.
 
 // From [channel, tap] to [tap, channel].
 struct TransposeKernel {
@@ -5612,17 +5633,17 @@ struct TransposeKernel {
   }
 };
 
-// kTaps and kStride are those along the strip. Backward, strips start in the padding, so that all are in step.
-template <bool kForward, int kTaps, int kStride>
+// kTaps lie along the strip. Strips start in the padding, so that in all of them the same taps meet the same cells.
+template <int kTaps>
 struct StripKernel {
-  static constexpr int kLead = kForward ? 0 : (kTaps - 1) / kStride;
-  static constexpr int kSources = kForward ? (kStrip - 1) * kStride + kTaps : kLead + (kStrip - 1) / kStride + 1;
+  static constexpr int kLead = (kTaps - 1) / kStride;
+  static constexpr int kSources = kLead + kStrip / kStride;
 
   Window across;  // With a single tap along the strip.
   Extent strips;
   int padding;
   int packs;
-  PackIn source{};
+  PackIn dy{};
   PackIn by_tap{};
   Finish finish{};
 
@@ -5630,66 +5651,61 @@ struct StripKernel {
       : across(problem.window), padding(across.padding[kDown]), packs(static_cast<int>(problem.in_channels / kLanes)) {
     across.taps = Extent(across.taps.shape().with(kDown, 1));
     across.padding[kDown] = 0;
-    strips = Extent(results().shape().with(kDown, divide_up(results().size[kDown] + (kForward ? 0 : padding), kStrip)));
+    strips = Extent(across.input.shape().with(kDown, divide_up(across.input.size[kDown] + padding, kStrip)));
   }
-
-  MARVIN_HOST_DEVICE const Extent& results() const { return kForward ? across.output : across.input; }
-  MARVIN_HOST_DEVICE const Extent& sources() const { return kForward ? across.input : across.output; }
 
   MARVIN_HOST_DEVICE void operator()(Cell cell) const {
     Point top = strips.point(cell.row);
     const int start = top.at[kDown] * kStrip;
-    const int first_source = kForward ? start * kStride - padding : start / kStride - kLead;
     const int width = across.taps.size[2];
     top.at[kDown] = 0;
 
     Pack sums[kStrip]{};
     for (int deep = 0; deep < across.taps.size[0]; ++deep) {
       for (int right = 0; right < width; ++right) {
-        const Point tap{0, {deep, 0, right}};
-        const Index row = kForward ? across.input_row(top, tap) : across.output_row(top, tap);
+        const Index row = across.output_row(top, {0, {deep, 0, right}});
         if (row == Window::kOutside) continue;
-        add_column(sums, static_cast<int>(row * packs + cell.column), first_source,
+        add_column(sums, static_cast<int>(row * packs + cell.column), start / kStride - kLead,
                    (deep * kTaps * width + right) * packs + static_cast<int>(cell.column));
       }
     }
 
     MARVIN_UNROLL
     for (int i = 0; i < kStrip; ++i) {
-      top.at[kDown] = start + i - (kForward ? 0 : padding);
-      const Index row = results().row(top);
-      if (results().holds(kDown, top.at[kDown])) finish.store({row, cell.column, row * packs + cell.column}, sums[i]);
+      top.at[kDown] = start + i - padding;
+      const Index row = across.input.row(top);
+      if (across.input.holds(kDown, top.at[kDown]))
+        finish.store({row, cell.column, row * packs + cell.column}, sums[i]);
     }
   }
 
   // Adds the products of one column of the filter.
-  MARVIN_HOST_DEVICE void add_column(Pack (&sums)[kStrip], int top, int first_source, int first_weight) const {
+  MARVIN_HOST_DEVICE void add_column(Pack (&sums)[kStrip], int top, int first_line, int first_weight) const {
     StoredPack<StorageT> loaded[kSources]{};
     MARVIN_UNROLL
     for (int i = 0; i < kSources; ++i) {
-      const int line = first_source + i;
-      if (sources().holds(kDown, line)) loaded[i] = source.stored(top + line * sources().size[2] * packs);
+      const int line = first_line + i;
+      if (across.output.holds(kDown, line)) loaded[i] = dy.stored(top + line * across.output.size[2] * packs);
     }
     MARVIN_UNROLL
     for (int tap = 0; tap < kTaps; ++tap) {
       const Pack weights = by_tap[first_weight + tap * across.taps.size[2] * packs];
       MARVIN_UNROLL
-      for (int i = 0; i < kStrip; ++i) {
-        if (!kForward && (i - tap) % kStride != 0) continue;
-        const Pack values = loaded[kForward ? i * kStride + tap : kLead + (i - tap) / kStride].unpacked();
+      for (int i = tap % kStride; i < kStrip; i += kStride) {
+        const Pack values = loaded[kLead + (i - tap) / kStride].unpacked();
         MARVIN_EACH_LANE(lane) sums[i][lane] += values[lane] * weights[lane];
       }
     }
   }
 };
 
-template <class Kernel>
-Plan strip_plan(const Problem& problem) {
+template <int kTaps>
+Plan build(const Problem& problem) {
   const Index taps = problem.window.taps.positions;
   const auto run = [problem, taps](const Queue& queue, const Operands& operands, char* workspace) {
-    Kernel kernel(problem);
     auto* by_tap = reinterpret_cast<StorageT*>(workspace);
-    kernel.source = {problem.unknown == Unknown::Output ? operands.x : operands.y};
+    StripKernel<kTaps> kernel(problem);
+    kernel.dy = {operands.y};
     kernel.by_tap = {by_tap};
     kernel.finish = Finish::of(problem, operands);
     launch_each(queue, {taps, kernel.packs}, TransposeKernel{operands.w, by_tap, taps});
@@ -5698,91 +5714,13 @@ Plan strip_plan(const Problem& problem) {
   return {.workspace = problem.in_channels * taps * Index{sizeof(StorageT)}, .run = run, .awaits_inputs = true};
 }
 
-// A column for each tap of each pack. The taps of a pack are neighbours, as they read the same memory.
-struct FilterKernel {
-  Window window;
-  Extent strips;
-  int packs;
-  PackIn x;
-  PackIn dy;
-  StorageT* filters;
-  bool accumulates;
-
-  MARVIN_HOST_DEVICE Pack operator()(Cell cell) const {
-    const Point tap = window.taps.point(cell.column);
-    Point out = strips.point(cell.row);
-    out.at[kDown] *= kStrip;
-    StoredPack<StorageT> inputs[kStrip]{};
-    StoredPack<StorageT> gradients[kStrip]{};
-    MARVIN_UNROLL
-    for (int i = 0; i < kStrip; ++i, ++out.at[kDown]) {
-      const auto row = static_cast<int>(window.input_row(out, tap));
-      if (row == Window::kOutside || !window.output.holds(kDown, out.at[kDown])) continue;
-      inputs[i] = x.stored(row * packs + static_cast<int>(tap.item));
-      gradients[i] = dy.stored(static_cast<int>(window.output.row(out) * packs + tap.item));
-    }
-    Pack sum{};
-    MARVIN_UNROLL
-    for (int i = 0; i < kStrip; ++i) {
-      const Pack input = inputs[i].unpacked();
-      const Pack gradient = gradients[i].unpacked();
-      MARVIN_EACH_LANE(lane) sum[lane] += input[lane] * gradient[lane];
-    }
-    return sum;
-  }
-
-  MARVIN_HOST_DEVICE void operator()(const Summed<Pack>& sum) const {
-    const auto [pack, tap] = window.taps.positions.divide(sum.column);
-    const Out weights{.data = filters, .adds = accumulates};
-    MARVIN_EACH_LANE(lane) weights.put((pack * kLanes + lane) * window.taps.positions + tap, sum.total[lane]);
-  }
-};
-
-struct ClearKernel {
-  unsigned* counts;
-
-  MARVIN_HOST_DEVICE void operator()(Index i) const { counts[i] = 0; }
-};
-
-inline Plan filter_plan(const Device& device, const Problem& problem) {
-  const Window& window = problem.window;
-  const Extent strips(window.output.shape().with(kDown, divide_up(window.output.size[kDown], kStrip)));
-  const SumPlan sums({problem.items * strips.positions, problem.result_count() / kLanes}, device);
-  const Index partial_bytes = sums.chunks * sums.grid.columns * Index{sizeof(Pack)};
-  const auto run = [=](const Queue& queue, const Operands& operands, char* workspace) {
-    const FilterKernel kernel{window,
-                              strips,
-                              static_cast<int>(problem.in_channels / kLanes),
-                              {operands.x},
-                              {operands.y},
-                              operands.w,
-                              problem.epilogue.accumulate};
-    auto* arrivals = reinterpret_cast<unsigned*>(workspace + partial_bytes);
-    launch_each(queue, {sums.blocks()}, ClearKernel{arrivals});
-    launch_sums(queue, sums, reinterpret_cast<Pack*>(workspace), arrivals, kernel, kernel);
-  };
-  return {.workspace = partial_bytes + sums.blocks() * Index{sizeof(unsigned)}, .run = run, .awaits_inputs = true};
-}
-
-template <int kTaps, int kStride>
-void add_strip_draft(std::vector<Engine::Draft>& drafts, const Problem& problem) {
-  const Window& window = problem.window;
-  if (window.taps.size[kDown] != kTaps || window.stride[kDown] != kStride || window.dilation[kDown] != 1) return;
-  const auto plan = problem.unknown == Unknown::Output ? strip_plan<StripKernel<true, kTaps, kStride>>
-                                                       : strip_plan<StripKernel<false, kTaps, kStride>>;
-  drafts.emplace_back([=] { return plan(problem); });
-}
-
-inline std::vector<Engine::Draft> drafts(const Device& device, const Problem& problem) {
-  if (problem.group_in() != 1 || problem.group_out() != 1) return {};
-  if (greater(problem.in_rows(), problem.out_rows()) * problem.in_channels > INT32_MAX) return {};
-  if (problem.unknown == Unknown::Filter) return {[&device, problem] { return filter_plan(device, problem); }};
-  std::vector<Engine::Draft> found;
-  add_strip_draft<3, 1>(found, problem);
-  add_strip_draft<3, 2>(found, problem);
-  add_strip_draft<5, 1>(found, problem);
-  add_strip_draft<5, 2>(found, problem);
-  return found;
+inline std::vector<Engine::Draft> drafts(const Device& /*device*/, const Problem& p) {
+  const int taps = p.window.taps.size[kDown];
+  const bool suits = p.unknown == Unknown::Input && p.group_in() == 1 && p.group_out() == 1 &&
+                     p.window.stride[kDown] == kStride && !p.window.is_dilated() && (taps == 3 || taps == 5) &&
+                     greater(p.in_rows(), p.out_rows()) * p.in_channels <= INT32_MAX;
+  if (!suits) return {};
+  return {[=] { return taps == 3 ? build<3>(p) : build<5>(p); }};
 }
 
 inline constexpr Engine kEngine = Enumerated<drafts>::named("depthwise");
@@ -12721,19 +12659,6 @@ inline void fuse_lrn(Graph& graph) {
 
 }  // namespace marvin
 
-// ==== rewrites/merge_groups.hpp ======================================================================================
-// cuDNN runs two groups slower than one convolution of twice the arithmetic, with zeros between the groups.
-
-namespace marvin {
-
-inline void merge_groups(Graph& graph) {
-  graph.rewrite_each<Convolution>([&](Convolution& conv) {
-    if (conv.geometry.groups == 2 && kMixedPrecision && graph.model.device.is_gpu()) conv.run_as_one_group(graph);
-  });
-}
-
-}  // namespace marvin
-
 // ==== rewrites/narrow_data.hpp =======================================================================================
 // A batch that every reader narrows anyway is gathered as StorageT.
 
@@ -12792,6 +12717,84 @@ inline void split_concat(Graph& graph) {
     conv.geometry.in_channels = second->pitch;
     conv.in[Linear::kData] = second;
     conv.in[Linear::kWeight] = weights_of(second, first->shape.channels());
+  });
+}
+
+}  // namespace marvin
+
+// ==== rewrites/split_groups.hpp ======================================================================================
+// cuDNN runs two groups much slower than two convolutions, even with the copies that part and join their channels.
+
+namespace marvin {
+
+// The two halves of the channels.
+struct Halves : Layer {
+  Layout wants(std::size_t /*i*/) const override { return Layout::Packed; }
+
+  void connect(Graph& /*graph*/) override {
+    for (Value* half : out) half->set(Format::packed(in[0]->shape.with(1, in[0]->shape.channels() / 2)));
+  }
+
+  static MARVIN_HOST_DEVICE void part(Cell cell, Index packs, PackIn x, PackOut first, PackOut second) {
+    const Index pack = cell.index + cell.row * packs;
+    const StoredPack<StorageT> halves[] = {x.stored(pack), x.stored(pack + packs)};
+    first.put(cell, halves[0]), second.put(cell, halves[1]);
+  }
+
+  static MARVIN_HOST_DEVICE void join(Cell cell, Index packs, PackIn first, PackIn second, PackOut x) {
+    const Index pack = cell.index + cell.row * packs;
+    const StoredPack<StorageT> halves[] = {first.stored(cell), second.stored(cell)};
+    x.put(pack, halves[0]), x.put(pack + packs, halves[1]);
+  }
+
+  void forward(Steps& steps) override {
+    steps.each<part>(out[0]->packs(), out[0]->packs().columns, in[0], out[0], out[1]);
+  }
+
+  void backward(Steps& steps) override {
+    steps.each<join>(out[0]->packs(), out[0]->packs().columns, steps.gradient(out[0]), steps.gradient(out[1]),
+                     steps.gradient(in[0]));
+  }
+};
+
+inline std::vector<Value*> halves_of(Graph& graph, const Layer& owner, Value* whole) {
+  const auto* concat = producer_of<Concat>(whole);
+  if (concat && concat->in.size() == 2 && concat->in[0]->shape == concat->in[1]->shape && whole->is_packed())
+    return concat->in;
+  return graph.derive(owner, {whole}, Halves(), 2)->producer->out;
+}
+
+inline Value* convolve_group(Graph& graph, const Convolution& conv, Value* input, Index group) {
+  const Index outputs = conv.num_output / 2;
+  const auto own = [=](Index output) { return output / outputs == group; };
+  Value* weight = conv.in[Linear::kWeight];
+  const Format filters = Linear::filters(weight->shape.with(0, outputs));
+  const auto place = [=, strides = filters.strides()](Index filter, Index channel, Index tap) {
+    return own(filter) ? strides(filter % outputs, channel, tap) : Rearrange::kNowhere;
+  };
+  const auto place_bias = [=](Index /*item*/, Index output, Index /*tap*/) {
+    return own(output) ? output % outputs : Rearrange::kNowhere;
+  };
+  weight = graph.derive(conv, {weight}, Rearrange(filters, place));
+  Value* bias = conv.in[Linear::kBias];
+  if (bias) bias = graph.derive(conv, {bias}, Rearrange(Format::packed({1, outputs}), place_bias));
+
+  PartialConvolution part({conv.geometry.items, input->pitch, outputs, 1, conv.geometry.window},
+                          Format::packed(conv.out[0]->shape.with(1, outputs)));
+  part.rectifier = conv.rectifier;
+  Value* output = graph.derive(conv, {input, weight, bias, nullptr}, std::move(part));
+  output->rectified = conv.out[0]->rectified;
+  return output;
+}
+
+inline void split_groups(Graph& graph) {
+  graph.rewrite_each<Convolution>([&](Convolution& conv) {
+    const Geometry& g = conv.geometry;
+    if (g.groups != 2 || conv.transposed || conv.in[Linear::kAddend]) return;
+    if (g.group_in() % kLanes != 0 || g.group_out() % kLanes != 0) return;
+    const std::vector<Value*> halves = halves_of(graph, conv, conv.in[Linear::kData]);
+    const std::vector outputs{convolve_group(graph, conv, halves[0], 0), convolve_group(graph, conv, halves[1], 1)};
+    bypass(conv, graph.derive(conv, outputs, Concat()));
   });
 }
 
@@ -12875,7 +12878,7 @@ inline void unfold_stems(Graph& graph) {
 // A batch that is only read to be unfolded is gathered that way.
 inline void unfold_data(Graph& graph) {
   graph.rewrite_each<DataLayer>([](DataLayer& data) {
-    for (std::size_t i = 0; i < data.out.size(); ++i) {
+    for (std::size_t i = 0; i < data.gathers.size(); ++i) {  // A batch that the host writes has none.
       auto* unfold = data.out[i] ? sole_consumer<Unfold>(data.out[i]) : nullptr;
       if (!unfold || !Unfolding::can_read(data.gathers[i])) continue;
       data.unfolded[i] = unfold->window;
@@ -12901,7 +12904,7 @@ inline void rewrite(Graph& graph) {
   fuse_residual(graph);
   fuse_relu(graph);
   fuse_lrn(graph);
-  merge_groups(graph);
+  split_groups(graph);
   unfold_stems(graph);
   unfold_data(graph);
   narrow_data(graph);
@@ -13111,11 +13114,13 @@ class Update {
     return squares;
   }
 
-  static MARVIN_HOST_DEVICE void decide(const Summed<Squares>& sum, ComputeT clip, ComputeT* scale, Progress* progress,
-                                        Verdict* verdict) {
+  static MARVIN_HOST_DEVICE void keep(const Summed<Squares>& sum, ComputeT* total) { *total = sum.total[0]; }
+
+  static MARVIN_HOST_DEVICE void decide(const Summed<Squares>& sum, const ComputeT* earlier, ComputeT clip,
+                                        ComputeT* scale, Progress* progress, Verdict* verdict) {
     constexpr Index kGoodStepsBeforeGrowth = 2000;
     constexpr ComputeT kLargestScale = 0x1p30;
-    const ComputeT norm = std::sqrt(sum.total[0]) / *scale;
+    const ComputeT norm = std::sqrt(sum.total[0] + (earlier ? *earlier : 0)) / *scale;
     const bool finite = verdict->losses_are_finite && is_finite(norm);
     verdict->applies = finite && !progress->dry;
     verdict->gradient_factor = (clip > 0 && norm > clip ? clip / norm : 1) / *scale;
@@ -13189,11 +13194,7 @@ class Update {
     steps_.each<plan>({1}, settings_.schedule, settings_.optimizer, planned, std::ssize(settings_.milestones),
                       progress_of(model_), table_of_tallies(), std::ssize(graph.meters), verdict);
 
-    steps_.begin(nullptr, "gradient check");
-    Value* all = table_of(targets_);
-    for (const Target& target : targets_) steps_.also_reads(target.gradient);
-    steps_.sums<4>({all->shape.items() * kBlockThreads}, steps_.bind<inspect>(all),
-                   steps_.bind<decide>(settings_.optimizer.clip, model_.loss_scale(), progress_of(model_), verdict));
+    add_check(verdict);
 
     // A very large parameter gets a launch of its own, so that the next batch can start on the layers before it.
     constexpr Index kLarge = 8 << 20;
@@ -13239,6 +13240,25 @@ class Update {
               parameter->statistic ? 1 / static_cast<ComputeT>(batches) : 0};
     }
   };
+
+  // The first layer's gradients come last, so the others are looked at while they are computed.
+  void add_check(Value* verdict) {
+    const auto layer = [](const Target& target) { return target.parameter->layer->index; };
+    const auto first = layer(std::ranges::min(targets_, {}, layer));
+    std::vector<Target> early;
+    std::vector<Target> late;
+    for (const Target& target : targets_) (layer(target) == first ? late : early).push_back(target);
+    const auto add_squares = [&](const std::vector<Target>& targets, const auto& finish) {
+      Value* table = table_of(targets);
+      for (const Target& target : targets) steps_.also_reads(target.gradient);
+      steps_.sums<4>({table->shape.items() * kBlockThreads}, steps_.bind<inspect>(table), finish);
+    };
+    steps_.begin(nullptr, "gradient check");
+    Value* so_far = early.empty() ? nullptr : steps_.scratch(Format::array<ComputeT>(1));
+    if (so_far) add_squares(early, steps_.bind<keep>(so_far));
+    add_squares(
+        late, steps_.bind<decide>(so_far, settings_.optimizer.clip, model_.loss_scale(), progress_of(model_), verdict));
+  }
 
   // Lasting values get their memory in the order that they were made, so the table finds all its addresses set.
   Value* table_of(const std::vector<Target>& targets) const {
@@ -13340,7 +13360,7 @@ class Program {
       return;
     }
     // Iterations in one graph overlap: the next batch is gathered while the last update runs.
-    for (Index repeats = steps_.size() < 100 ? 8 : 2; iterations > 0; repeats /= 2) {
+    for (Index repeats = steps_.size() < 40 ? 32 : steps_.size() < 150 ? 8 : 2; iterations > 0; repeats /= 2) {
       for (; iterations >= repeats; iterations -= repeats) {
         replay(steps_, repeats);
         model_.count_batches(graph_->phase, repeats);
@@ -13669,6 +13689,13 @@ inline Names input_files(const Model& model) {
   return files;
 }
 
+inline void require_weights(const Model& model, const Names& weight_files) {
+  const std::string missing = missing_weights(model);
+  if (missing.empty()) return;
+  fail("no weights were given for ", missing, weight_files.empty() ? "" : ": no record of that name and size is in ",
+       printable(join(weight_files)));
+}
+
 // The real rows of one response, in one file or in one per `save_every` batches. None appears before commit().
 class FeatureFiles {
  public:
@@ -13680,6 +13707,13 @@ class FeatureFiles {
     Names names;
     for (Index part = 0; part < divide_up(batches_, save_every_); ++part) names.push_back(path_of(part));
     return names;
+  }
+
+  // One that a killed command left may be as large as the data set.
+  void remove_drafts() const {
+    std::set<std::string> names;
+    for (const std::string& path : paths()) names.insert(std::filesystem::path(path).filename());
+    OutputFile::remove_drafts(folder_of(path_), [&](const std::string& target) { return names.contains(target); });
   }
 
   void add(Index batch, const char* data) {
@@ -13743,7 +13777,7 @@ class Tester {
 
   // Returns each loss over all the items.
   std::vector<Reading> run() {
-    require_weights();
+    require_weights(model_, request_.weight_files);
     // Each item is read once. Copying them all first would keep the GPU waiting; streaming them does not.
     constexpr Index kQuickToCopy = 32 << 20;
     model_.data_budget = lesser(model_.data_budget, kQuickToCopy);
@@ -13773,14 +13807,6 @@ class Tester {
   }
 
  private:
-  void require_weights() const {
-    const std::string missing = missing_weights(model_);
-    if (missing.empty()) return;
-    fail("no weights were given for ", missing,
-         request_.weight_files.empty() ? "" : ": no record of that name and size is in ",
-         printable(join(request_.weight_files)));
-  }
-
   // Runs a bad batch again, to name the first layer at fault.
   std::vector<Reading> checked_readings(Index batch, const Readout& readout) {
     try {
@@ -13812,6 +13838,7 @@ class Tester {
     Names inputs = input_files(model_);
     inputs.insert(inputs.end(), request_.weight_files.begin(), request_.weight_files.end());
     refuse_overwriting(outputs, inputs);
+    for (const FeatureFiles& files : files_) files.remove_drafts();
     return kept;
   }
 
@@ -14001,7 +14028,7 @@ inline void save_top_activations(Model& model, Phase data_phase, const Activatio
   refuse_overwriting(outputs, inputs);
   model.allocate_parameters();
   for (const std::string& file : request.weight_files) load_weights(model, file);
-  if (const std::string missing = missing_weights(model); !missing.empty()) fail("no weights were given for ", missing);
+  require_weights(model, request.weight_files);
   for (const std::string& output : outputs) const OutputFile trial(output);
 
   Program program(model, goal);
@@ -15243,8 +15270,10 @@ class Snapshots {
   void supersede_earlier_runs() const {
     if (file_exists(run_file())) write_run_file();
     const std::string name = std::filesystem::path(run_file()).stem();
-    for (const char* ending : {"_snapshot_", ".marvin", ".state", ".run", "_log.csv"})
-      OutputFile::remove_drafts(folder_of(run_file()), name + ending);
+    const Names endings{"_snapshot_", ".marvin", ".state", ".run", "_log.csv"};
+    OutputFile::remove_drafts(folder_of(run_file()), [&](const std::string& target) {
+      return std::ranges::any_of(endings, [&](const std::string& ending) { return target.starts_with(name + ending); });
+    });
   }
 
   // The files are written while training goes on.
