@@ -20,7 +20,7 @@ class Job {
     if (seat.count == 1) return;
     ranks_ = options.ranks = nccl_ranks(seat.rank, seat.count);
     set_environment(seat.nccl_variables(options.devices));
-    options.devices = {seat.gpu(options.devices, gpu_count())};
+    options.devices.assign(1, seat.gpu(options.devices, gpu_count()));
     watchdog_.emplace(*ranks_, others_);
   }
   Job(const Job&) = delete;

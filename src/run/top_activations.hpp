@@ -86,7 +86,7 @@ class Ranking {
         const double score = response[(item * response.shape.channels() + channel_) * positions + position];
         if (std::ssize(best_) == top_ && score <= best_.rbegin()->first) continue;
         if (std::ssize(best_) == top_) best_.erase(std::prev(best_.end()));
-        best_.emplace(score, Hit{item, position});
+        best_.emplace(score, Hit{item, position, {}});
       }
     }
     for (auto& [score, hit] : best_) {
@@ -109,7 +109,7 @@ class Ranking {
   struct Hit {
     Index item;
     Index position;
-    Record patch{};  // Cut only if the hit outlasts its batch.
+    Record patch;  // Cut only if the hit outlasts its batch. An initializer here crashes nvcc 12.9 with g++ 14.
   };
 
   Patches patches_;
