@@ -117,7 +117,7 @@ probe=$("$nvcc" --dryrun -E -x cu /dev/null "${host[@]}" 2>&1) ||
   die "$nvcc does not run (is g++ installed?): ${probe##*$'\n'}"
 [[ $probe =~ _HERE_=([^$'\n']+).*__CUDACC_VER_MAJOR__=([0-9]+) ]] || die "$nvcc does not report a CUDA version"
 cuda=$(dirname "${BASH_REMATCH[1]}") major=${BASH_REMATCH[2]}
-((major >= 12)) || die "$nvcc is CUDA $major, but Marvin needs 12.5 or newer; set CUDA_HOME, or add --fetch-toolkit"
+((major >= 12)) || die "$nvcc is CUDA $major, but Marvin needs 12.6 or newer; set CUDA_HOME, or add --fetch-toolkit"
 
 # ---- cuBLAS and cuDNN
 prefixes=("$cuda" ${CONDA_PREFIX:+"$CONDA_PREFIX"})

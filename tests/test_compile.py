@@ -257,7 +257,7 @@ def test_an_older_cudnn_that_suits_wins_over_one_that_does_not(machine):
 
 
 def test_a_cuda_without_cpp20_is_named(machine):
-    assert_mentions(machine.error(CUDA="11"), "CUDA 11", "12.5")
+    assert_mentions(machine.error(CUDA="11"), "CUDA 11", "12.6")
 
 
 def test_the_build_is_one_translation_unit_and_one_blas(machine):

@@ -44,7 +44,7 @@ def test_an_unsupported_version_gives_one_error(tmp_path, cuda, cudnn, errors):
         (tmp_path / name).touch()
     versions = [f"-DCUDART_VERSION={cuda}", f"-DCUDNN_MAJOR={cudnn[0]}", f"-DCUDNN_MINOR={cudnn[1]}"]
     done = run_compiler(f'#include "{ROOT}/marvin.hpp"', "-E", "-o/dev/null", f"-I{tmp_path}", *versions)
-    assert re.findall(r"error: (.*?CUDA 12.5)?", done.stderr) == ['#error "Marvin needs CUDA 12.5'] * errors
+    assert re.findall(r"error: (.*?CUDA 12.6)?", done.stderr) == ['#error "Marvin needs CUDA 12.6'] * errors
 
 
 def test_faulty_engines_are_denied_and_no_others(include_flags):

@@ -10,8 +10,9 @@
 
 #include "../device/device.hpp"
 
+// CUDA 12.5 is not tested, but has every call that is used, so it is let through.
 #if CUDART_VERSION < 12050 || CUDNN_MAJOR != 9 || CUDNN_MINOR < 8
-#error "Marvin needs CUDA 12.5 or newer, and cuDNN 9.8 or a newer cuDNN 9."
+#error "Marvin needs CUDA 12.6 or newer, and cuDNN 9.8 or a newer cuDNN 9: ./compile.sh --fetch-toolkit gets both."
 #endif
 
 namespace marvin::cudnn {
