@@ -329,7 +329,7 @@ def test_the_example_layer_has_the_right_gradients(host):
         "b.weight": [32 * (error(a, b + step) - error(a, b - step)) for step in steps],
     }
     for name, gradient in gradients.items():
-        assert_close(start[name] - trained[name], factor * np.array(gradient), TOLERANCE["half"], name)
+        assert_close(start[name] - trained[name][0], factor * np.array(gradient), TOLERANCE["half"], name)
 
 
 @on_each_device
