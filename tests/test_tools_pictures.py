@@ -14,7 +14,7 @@ from support.nets import activation, convolution, layer, loss, memory_data, soft
 from support.tools import needing
 
 needing("matplotlib", "PIL")
-from marvin_tools import curves, diagram, program  # noqa: E402
+from marvin_tools import curves, diagram, grids, program  # noqa: E402
 from PIL import Image  # noqa: E402
 
 AWKWARD = '=$\\frac{a$ <b>&amp; "c", _d'
@@ -44,7 +44,8 @@ def test_curves_show_each_loss_and_its_last_values(tools, marvin, trained):
     with (tools.folder / "out_log.csv").open("a") as log:
         log.write("5,train,conv_lo")  # A run is writing it.
     tools.run("curves", "out_log.csv", "a.svg")
-    assert [texts(tools).count(text) for text in (AWKWARD, "conv_loss", "loss", "accuracy")] == [2, 1, 2, 1]
+    titles = [text for text in texts(tools) if " of " in text]
+    assert titles == [f"Loss of {AWKWARD}", f"Accuracy of {AWKWARD}", "Loss of conv_loss"]
     assert {f"test, last {float(last[key]):.4g}" for key in ("loss", "accuracy")} <= set(texts(tools))
     rows = curves.read_log(tools.folder / "out_log.csv")[AWKWARD]["test"]
     assert rows[-1].tolist() == [float(last[key]) for key in ("iteration", "loss", "accuracy")]
@@ -55,9 +56,10 @@ def test_filters_are_coloured_and_scaled_about_zero(tools, marvin):
     weights[0, 0, 0, 1], weights[1, 2, 1, 0] = 5, -0.1
     marvin.write_weights({"norm.weight": np.ones((1, 3, 1, 1)), f"{AWKWARD}\x01.weight": weights})
     expected = np.full((5, 5, 3), 128)
-    expected[2] = expected[:, 2] = expected[2:, 2:] = expected[0, 1, 0] = 255
-    expected[1, 3, 2] = 0
-    for flags, colours in ([], expected), (["--bgr"], expected[..., ::-1]):
+    expected[2] = expected[:, 2] = expected[2:, 2:] = grids.PAPER
+    for flags, first, last in ([], 0, 2), (["--bgr"], 2, 0):
+        colours = expected.copy()
+        colours[0, 1, first], colours[1, 3, last] = 255, 0
         tools.run("filters", "init.marvin", "a.svg", *flags)
         assert np.array_equal(pixels(tools), [colours])
     assert texts(tools)[0].startswith(f"{AWKWARD}\\x01: 3 filters")

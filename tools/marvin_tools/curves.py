@@ -46,7 +46,8 @@ def curves(log: Path, picture: Path) -> None:
                     style = "o-" if len(rows) <= (40 if phase == "test" else 1) else "-"
                     label = printable(f"{phase}, last {rows[-1, column]:.4g}")
                     axes.plot(rows[:, 0], rows[:, column], style, markersize=4, color=COLOURS.get(phase), label=label)
-                axes.set(xlabel="iteration", ylabel=measure, title=printable(name))
+                title = measure.capitalize() + (f" of {printable(name)}" if len(layers) > 1 else "")
+                axes.set(xlabel="iteration", title=title)
                 axes.set_ylim(*((-0.02, 1.02) if measure == "accuracy" else (min(0, axes.dataLim.ymin), None)))
                 axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
                 axes.grid(alpha=0.3)

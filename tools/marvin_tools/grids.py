@@ -14,16 +14,17 @@ WIDTH = 900  # In pixels, which small grids are enlarged towards.
 MARGIN = 0.15  # In inches.
 LINE = 0.3
 LETTER = 0.09
+PAPER = (205, 222, 240)  # Against white, the brightest cells of a grey tile would vanish.
 
 
 def tiled(tiles: Array, columns: int, gap: int) -> Array:
-    """[..., tiles, height, width, colours] becomes [..., height, width, colours], with white between the tiles."""
-    *outer, count, height, width, colours = tiles.shape
-    rows = math.ceil(count / columns)
-    spare = [(0, 0)] * len(outer) + [(0, rows * columns - count), (0, gap), (0, gap), (0, 0)]
-    cells = np.pad(tiles, spare, constant_values=255).reshape(*outer, rows, columns, height + gap, width + gap, colours)
-    sheet = cells.swapaxes(-4, -3).reshape(*outer, rows * (height + gap), columns * (width + gap), colours)
-    return sheet[..., :-gap, :-gap, :]
+    """[..., tiles, height, width, 1 or 3] becomes [..., height, width, 3], with paper between the tiles."""
+    *outer, count, height, width, _ = tiles.shape
+    rows, tall, wide = math.ceil(count / columns), height + gap, width + gap
+    cells = np.full((*outer, rows * columns, tall, wide, 3), PAPER, np.uint8)
+    cells[..., :count, :height, :width, :] = tiles
+    sheet = cells.reshape(*outer, rows, columns, tall, wide, 3).swapaxes(-4, -3)
+    return sheet.reshape(*outer, rows * tall, columns * wide, 3)[..., :-gap, :-gap, :]
 
 
 def as_pictures(items: Array, low: Array, high: Array, is_bgr: bool) -> Array:
@@ -55,11 +56,12 @@ def show(sheets: list[tuple[str, Array]], picture: Path) -> None:
     width = 2 * MARGIN + max(*(size[1] for size in sizes), *(LETTER * len(title) for title, _ in sheets))
     top = height = MARGIN + sum(size[0] + LINE for size in sizes)
     with figure(picture, width, height) as drawing:
+        drawing.set_facecolor("#" + bytes(PAPER).hex())
         for (title, sheet), (tall, wide) in zip(sheets, sizes, strict=True):
             top -= LINE + tall
             drawing.text(MARGIN / width, (top + tall + LINE / 4) / height, printable(title))
             axes = drawing.add_axes((MARGIN / width, top / height, wide / width, tall / height))
-            axes.imshow(np.broadcast_to(sheet, (*sheet.shape[:2], 3)), interpolation="none")
+            axes.imshow(sheet, interpolation="none")
             axes.set_axis_off()
 
 
