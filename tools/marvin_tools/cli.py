@@ -7,11 +7,14 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeAlias
 
 from .files import Error, refuse_overwriting, replacing
 from .tensors import Shape
 
 IMAGENET = "0.485,0.456,0.406/0.229,0.224,0.225"
+
+Add: TypeAlias = Callable[..., argparse.Action]  # A subcommand's add_argument.
 
 
 def sizes(text: str) -> Shape:
@@ -128,59 +131,75 @@ def diagram(a: Namespace) -> None:
     diagram(describe(a.marvin, a.net, a.shape, "training"), a.picture)
 
 
+def add_path(add: Add, name: str, meaning: str) -> None:
+    add(name, type=Path, metavar=name.upper(), help=meaning)
+
+
+def add_net(add: Add) -> None:
+    add_path(add, "net", "a net file")
+    add("--shape", action="append", default=[], metavar="RESPONSE=N,C,..", help="in place of its data files")
+    add("--marvin", metavar="FILE", help="the program (default: from PATH, or ./marvin)")
+
+
+def add_picture(add: Add) -> None:
+    add_path(add, "picture", "a .png, .svg or .pdf file to write")
+
+
+def add_grid(add: Add) -> None:
+    add_picture(add)
+    add("--bgr", action="store_true", help="the channels are blue, green and red")
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="marvin-tools", description="Data, models and pictures for Marvin.")
     commands = top.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(run: Callable[[Namespace], None], summary: str, **operands: str) -> Callable[..., argparse.Action]:
+    def command(run: Callable[[Namespace], None], summary: str) -> Add:
         own = commands.add_parser(run.__name__.strip("_"), help=summary, description=f"To {summary}.")
         own.set_defaults(run=run)
-        for name, meaning in operands.items():
-            kind = str if name == "model" or (run, name) == (export, "weights") else Path
-            own.add_argument(
-                name, metavar=name.upper(), type=kind, nargs="+" if name == "files" else None, help=meaning
-            )
-        if "net" in operands:
-            own.add_argument("--shape", action="append", default=[], metavar="RESPONSE=N,C,..", help="in place of data")
-            own.add_argument("--marvin", metavar="FILE", help="the program (default: from PATH, or ./marvin)")
-        if run in (filters, patches):
-            own.add_argument("--bgr", action="store_true", help="the channels are blue, green and red")
         return own.add_argument
 
-    option = command(
-        pack,
-        "pack images or arrays into tensors",
-        source="a folder of class subfolders, a .txt or .csv list of PATH CLASS lines, or an IDX, .npy or .tensor file",
-        folder="gets {train,test}-{images,labels}.tensor and classes.txt",
-    )
-    option("--labels", type=Path, metavar="FILE", help="an IDX, .npy or .tensor file of classes or label maps")
-    option("--hold-out", type=share, default=0.2, metavar="SHARE", help="of each class, for testing (default: 0.2)")
-    option("--test", type=Path, metavar="SOURCE", help="the test data, in place of a share")
-    option("--test-labels", type=Path, metavar="FILE", help="as --labels, for --test")
-    option("--size", type=sizes, metavar="H[,W]", help="that images are scaled and cropped to (default: 256)")
-    option("--grey", action="store_true", help="one channel in place of red, green and blue")
-    option("--channels", choices=("first", "last", "none"), help="an array's channel axis (default: one of at most 4)")
+    add = command(pack, "pack images or arrays into tensors")
+    add_path(add, "source", "a folder of class subfolders, a .txt or .csv of PATH CLASS lines, IDX, .npy or .tensor")
+    add_path(add, "folder", "gets {train,test}-{images,labels}.tensor and classes.txt")
+    add("--labels", type=Path, metavar="FILE", help="an IDX, .npy or .tensor file of classes or label maps")
+    add("--hold-out", type=share, default=0.2, metavar="SHARE", help="of each class, for testing (default: 0.2)")
+    add("--test", type=Path, metavar="SOURCE", help="the test data, in place of a share")
+    add("--test-labels", type=Path, metavar="FILE", help="as --labels, for --test")
+    add("--size", type=sizes, metavar="H[,W]", help="that images are scaled and cropped to (default: 256)")
+    add("--grey", action="store_true", help="one channel in place of red, green and blue")
+    add("--channels", choices=("first", "last", "none"), help="an array's channel axis (default: one of at most 4)")
 
-    option = command(
-        import_,
-        "turn an ONNX or timm model into a net",
-        model="an .onnx file, or timm/NAME",
-        folder="gets net.json and weights.marvin",
-    )
-    option("--data", type=Path, metavar="FOLDER", help="from pack: makes a net that fine-tunes a new head on it")
-    option("--train-all", action="store_true", help="fine-tune every layer, not the head alone")
-    option("--normalize", type=normalization, metavar="imagenet|MEAN/STD|none", help="makes the net take 0..255")
-    option("--shape", type=sizes, metavar="N,C,..", help="of the input, in place of the model's")
+    add = command(import_, "turn an ONNX or timm model into a net")
+    add("model", metavar="MODEL", help="an .onnx file, or timm/NAME")
+    add_path(add, "folder", "gets net.json and weights.marvin")
+    add("--data", type=Path, metavar="FOLDER", help="from pack: makes a net that fine-tunes a new head on it")
+    add("--train-all", action="store_true", help="fine-tune every layer, not the head alone")
+    add("--normalize", type=normalization, metavar="imagenet|MEAN/STD|none", help="makes the net take 0..255")
+    add("--shape", type=sizes, metavar="N,C,..", help="of the input, in place of the model's")
 
-    option = command(export, "write a net as ONNX", net="a net file", weights="files, with commas", output="an .onnx")
-    option("--responses", metavar="NAME[,..]", help="the outputs (default: the last response)")
+    add = command(export, "write a net as ONNX")
+    add_net(add)
+    add("weights", metavar="WEIGHTS", help=".marvin files, with commas between them")
+    add_path(add, "output", "an .onnx file to write")
+    add("--responses", metavar="NAME[,..]", help="the outputs (default: the last response)")
 
-    picture = "a .png, .svg or .pdf file to write"
-    command(curves, "plot loss and accuracy", log="the PATH_log.csv that train writes", picture=picture)
-    option = command(filters, "draw a layer's filters", weights="a .marvin file", picture=picture)
-    option("--layer", metavar="NAME", help="default: the first convolution")
-    command(patches, "draw the patches that activate found", files="its .tensor files", picture=picture)
-    command(diagram, "draw a net", net="a net file", picture=picture)
+    add = command(curves, "plot loss and accuracy")
+    add_path(add, "log", "the PATH_log.csv that train writes")
+    add_picture(add)
+
+    add = command(filters, "draw a layer's filters")
+    add_path(add, "weights", "a .marvin file")
+    add("--layer", metavar="NAME", help="default: the first convolution")
+    add_grid(add)
+
+    add = command(patches, "draw the patches that activate found")
+    add("files", type=Path, nargs="+", metavar="FILE", help="the .tensor files that it wrote")
+    add_grid(add)
+
+    add = command(diagram, "draw a net")
+    add_net(add)
+    add_picture(add)
     return top
 
 

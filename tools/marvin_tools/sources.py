@@ -49,7 +49,7 @@ def read_folder(folder: Path) -> Source:
     paths = photos_under(folder, strays)
     if strays:
         kinds = ", ".join(f"{count} {kind}" for kind, count in strays.most_common())
-        print(f"Passed over files in {folder} that are no images that pack reads: {kinds}", file=sys.stderr)
+        print(f"Passed over files of other formats in {folder}: {kinds}", file=sys.stderr)
     places = [path.parts[len(folder.parts) :] for path in paths]
     loose = [path for path, place in zip(paths, places, strict=True) if len(place) == 1]
     if len(loose) == len(paths):
