@@ -74,6 +74,7 @@ EXACT = {
     ),
     "concat": case("t = Tanh(x) one = Concat<axis=1>(t) y = Concat<axis=-3>(x, one, x)"),
     "slice": case("y = Slice(x, starts, ends, axes)", starts=[-5, 1], ends=[99, -1], axes=[-1, 1]),
+    "slice-of-all-items": case("y = Slice(x, starts, ends)", starts=[0, 1], ends=[2**63 - 1, 3]),
     "split": case("y, y2 = Split<axis=2>(x, sizes)", sizes=[2, 7]),
     "shuffle": case(
         "a = Reshape(x, to) b = Transpose<perm=[0, 2, 1, 3, 4]>(a) y = Reshape(b, back)",
@@ -101,6 +102,7 @@ REFUSED = {
     "batch axis": case("y = Transpose<perm=[1, 0, 2, 3]>(x)"),
     "several axes": case("y = Softmax(x)", opset=11),
     "in steps": case("y = Slice(x, one, end, one, two)", one=[1], end=[4], two=[2]),
+    "slicing the batch": case("y = Slice(x, start, end)", start=[0], end=[1]),
     "to = 7": case("i = Cast<to=7>(x) y = Cast<to=1>(i)"),
     "must be a constant": case("y = MatMul(x, x)", (4, 4)),
     "between ranks": case("m = ReduceMean<keepdims=0>(x, axes) y = Add(x, m)", (4, 4, 4), axes=[2, 3]),

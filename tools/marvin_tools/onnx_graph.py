@@ -69,6 +69,8 @@ class Graph:
                 self.readers.update(name for name in node.input if name)
         self.nodes.reverse()
         self.inputs = [entry for entry in self.inputs if self.readers[entry.name]]
+        batches = (size for entry in self.inputs for size in entry.type.tensor_type.shape.dim[:1])
+        self.has_free_batch = any(size.dim_value < 1 for size in batches)
         self.makers = {name: node.op_type for node in self.nodes for name in node.output}
         self.normalized = {node.input[0] for node in self.nodes if node.op_type == "BatchNormalization"}
 

@@ -147,10 +147,13 @@ def concat(node: Node) -> Response:
 
 
 def slice_(node: Node) -> Response:
-    starts = node.get("starts", None, 1)
+    starts, ends = node.get("starts", None, 1), node.get("ends", None, 2)
     require(set(node.get("steps", [1], 4)) == {1}, "slicing in steps")
     corner = [0] * len(node.x.shape)
-    for axis, start in zip(node.get("axes", range(len(starts)), 3), starts, strict=True):
+    for axis, start, end in zip(node.get("axes", range(len(starts)), 3), starts, ends, strict=True):
+        # Shapes take a free batch for one item, of which x[:1] and x[-1:] would seem to be all.
+        if axis % len(corner) == 0 and node.graph.has_free_batch:
+            require(start == 0 and end >= np.iinfo(np.int32).max, "slicing the batch")
         corner[axis] = slice(start, None).indices(node.x.shape[axis])[0]
     require(node.shape[0] == node.x.shape[0] and min(node.shape) > 0, "slicing the batch, or an empty slice")
     return node.crop(node.x, corner[1:], node.shape)
