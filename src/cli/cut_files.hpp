@@ -1,6 +1,7 @@
 // Reading a mapped file past its end raises SIGBUS, which would end the program without a word.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <csignal>
 
@@ -26,7 +27,8 @@ class CutFileGuard {
     if (name.empty()) return void((std::signal(number, SIG_DFL), std::raise(number)));
     static std::atomic_flag reported;
     while (reported.test_and_set()) ::pause();  // Several threads may have been reading it.
-    for (const std::string_view part : {{"error: "}, name, {" was cut short or became unreadable while in use\n"}}) {
+    const std::array<std::string_view, 3> parts{"error: ", name, " was cut short or became unreadable while in use\n"};
+    for (const std::string_view part : parts) {
       if (::write(STDERR_FILENO, part.data(), part.size()) < 0) break;
     }
     ::_exit(1);
