@@ -115,6 +115,13 @@ def test_a_state_that_does_not_fit_is_refused(marvin, change, cause):
     marvin.refuses(*command(20, "--resume"), "--set", change, naming=["out.state", cause])
 
 
+def test_an_iteration_past_the_end_does_not_replace_the_final_weights(marvin):
+    train(marvin, 60)
+    expected = outcome(marvin)
+    marvin.refuses(*command(60, "out_snapshot_50.marvin", 500), naming=["iteration 500", "max_iter of 60"])
+    assert outcome(marvin) == expected
+
+
 def test_fine_tuning_is_not_tested_before_statistics_are_measured(marvin):
     train(marvin, 10)
     marvin.write_weights(

@@ -95,19 +95,17 @@ inline void restore_state(Model& model, const TrainSettings& settings, const Sta
   at_place(text("cannot resume from ", quote(state.path())), [&] {
     if (state.letters("solver") != settings.optimizer.name())
       fail("its solver is ", printable(state.letters("solver")), ", and the net's is ", settings.optimizer.name());
-    if (state.number("iteration") > settings.schedule.max_iter)
-      fail("it is at iteration ", state.number("iteration"), ", past the max_iter of ", settings.schedule.max_iter);
     restore_tensors(model, state);
     restore_own_memories(model, state);
     if (const std::string missing = missing_weights(model); !missing.empty()) fail("its weights lack ", missing);
   });
   Progress progress;
-  for (const auto& [name, counter] : kSavedCounters) progress.*counter = state.number(name);
+  for (const auto& [name, counter] : kSavedCounters) progress.*counter = state.count(name);
   send(model.device, *progress_of(model), progress);
   // An iteration starts at a multiple of train_iter, and both that and the number of ranks may have been changed.
-  const Index own_batches = divide_up(state.number("training_batches"), model.ranks().count);
+  const Index own_batches = divide_up(state.count("training_batches"), model.ranks().count);
   model.set_batches(Training, round_up(own_batches, settings.train_iter));
-  model.set_batches(Testing, state.number("testing_batches"));
+  model.set_batches(Testing, state.count("testing_batches"));
 }
 
 }  // namespace marvin

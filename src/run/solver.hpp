@@ -67,7 +67,7 @@ class Solver {
     const StateFile state = snapshots().rejoin(model_.console());
     loadWeights(state.weight_file());
     adopt(state);
-    return state.number("iteration");
+    return state.count("iteration");
   }
 
   // Takes up the state beside loaded weights, if it is whole and for that iteration.
@@ -75,8 +75,8 @@ class Solver {
     try {
       StateFile::recover(weight_file);
       const StateFile state(weight_file);
-      if (state.number("iteration") != iteration)
-        fail(quote(state.path()), " is for iteration ", state.number("iteration"));
+      if (state.count("iteration") != iteration)
+        fail(quote(state.path()), " is for iteration ", state.count("iteration"));
       state.check_whole();
       adopt(state);
     } catch (const Error& error) {
@@ -110,6 +110,10 @@ class Solver {
 
   // Plans and loads both phases, and leaves the solver ready for iteration `first`.
   Program& begin(Index first) {
+    if (first > settings_.schedule.max_iter) {
+      fail("cannot go on from iteration ", first, resumed_ ? " of " + quote(resumed_->path()) : "",
+           ", which is past the max_iter of ", settings_.schedule.max_iter);
+    }
     report_fresh_parameters(model_);
     training_.reset(), testing_.reset(), sent_.reset();  // Those of an earlier train().
     for (Index budget = -1; std::exchange(budget, model_.data_budget) != model_.data_budget;) {
@@ -151,7 +155,7 @@ class Solver {
     if (model_.options.seed.value_or(model_.seed) != model_.seed)
       model_.notice_once("--seed is ignored: a resumed run keeps its own.");
     model_.notice_once(
-        text("Resuming from ", quote(state.weight_file()), " at iteration ", state.number("iteration"), '.'));
+        text("Resuming from ", quote(state.weight_file()), " at iteration ", state.count("iteration"), '.'));
     resumed_ = state;
   }
 

@@ -71,6 +71,13 @@ class StateFile {
     return ByteReader(letters(name)).read<Index>(text(quote(name), " of ", quote(path())));
   }
 
+  // Small enough for the run to go on counting.
+  Index count(std::string_view name) const {
+    const Index found = number(name);
+    if (found < 0 || found > kMaxElements) fail(quote(path()), " is corrupt: its ", quote(name), " is ", found);
+    return found;
+  }
+
   std::string_view letters(std::string_view name) const {
     if (const Record* record = find(name)) return content(*record);
     fail(quote(path()), " is cut short or corrupt: it has no ", quote(name));
