@@ -43,7 +43,7 @@ void resume_run() {
   Solver solver("net.json", {.overrides = {"train.max_iter=15"}});
   solver.Malloc(Training);
   solver.randInit();
-  solver.resume();
+  solver.begin(solver.resume());
 }
 
 // The line-based files: an earlier log, a cached plan and an image list.
@@ -61,6 +61,23 @@ void read_text() {
 }
 
 }  // namespace
+
+extern "C" std::size_t LLVMFuzzerMutate(char* data, std::size_t size, std::size_t most);
+
+// Most changes to the bytes of a net only break its syntax, so two in three swap a number for one at an edge.
+extern "C" std::size_t LLVMFuzzerCustomMutator(char* data, std::size_t size, std::size_t most, unsigned seed) {
+  static const Names edges = split("0,1,2,3,8,9,-1,0.5,1e-30,1e30,255,4096,65536,1048576,1073741824,2147483647,1e15");
+  std::minstd_rand random(seed);
+  std::string net(data, size);
+  constexpr const char* kDigits = "0123456789";
+  std::size_t start = net.find_first_of(kDigits, random() % (size + 1));
+  while (start != net.npos && start > 0 && net[start - 1] != ' ' && net[start - 1] != '[')
+    start = net.find_first_of(kDigits, start + 1);
+  if (environment("MARVIN_FUZZ") != "nets" || start == net.npos || random() % 3 == 0)
+    return LLVMFuzzerMutate(data, size, most);
+  net.replace(start, net.find_first_of(",]} \n", start) - start, edges[random() % edges.size()]);
+  return net.copy(data, most);
+}
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   static const auto target = std::map<std::string, void (*)()>{

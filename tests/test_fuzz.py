@@ -30,7 +30,8 @@ def nets(folder):
         layers += [each | source if each["type"] == "Variable" else each for each in net.layers]
         yield json.dumps({"train": {"path": "out"}, "layers": layers}).encode()
     for kind, entry in registry().items():
-        keys = {each["key"]: each["example"] for each in entry["attributes"] if each["required"]}
+        keys = {each["key"]: each["example" if each["required"] else "default"] for each in entry["attributes"]}
+        keys = {key: value for key, value in keys.items() if value is not None}
         subject = keys | {"type": kind, "name": "y", "in": ["x"] * entry["inputs"][0], "out": "y"}
         layers = [source | {"name": "x", "out": "x", "dim": [2, 5, 6, 7]}, subject]
         layers.append({"type": "Loss", "name": "loss", "in": ["y", "y"], "mode": "SmoothL1"})
@@ -66,9 +67,18 @@ def dictionary():
 
 
 @pytest.fixture(scope="module")
-def fuzzer():
-    if not shutil.which("clang++"):
-        pytest.skip("libFuzzer needs clang++")
+def fuzzer(tmp_path_factory):
+    trial = [
+        "clang++",
+        "-fsanitize=fuzzer,address,undefined",
+        "-xc++",
+        "-",
+        "-o",
+        tmp_path_factory.mktemp("fuzz") / "a",
+    ]
+    source = b'extern "C" int LLVMFuzzerTestOneInput() { return 0; }'
+    if not shutil.which("clang++") or subprocess.run(trial, input=source, check=False).returncode != 0:
+        pytest.skip("needs clang++ and its libFuzzer: on Debian, the packages clang and libclang-rt-dev")
     subprocess.run([ROOT / "tests/build.sh", "fuzz"], check=True)
     return BUILD / "test/fuzz"
 
@@ -81,7 +91,9 @@ def test_no_input_crashes_hangs_or_leaks(fuzzer, tmp_path, request, seeds, runs)
         (tmp_path / f"corpus/{index}").write_bytes(content)
     (tmp_path / "words").write_text(dictionary())
     seconds = request.config.getoption("--fuzz-seconds")
-    length = [f"-max_total_time={seconds}"] if seconds else [f"-runs={runs}", "-seed=1"]
+    length = (
+        [f"-max_total_time={seconds}", "-entropic_scale_per_exec_time=1"] if seconds else [f"-runs={runs}", "-seed=1"]
+    )
     command = [fuzzer, "corpus", "-dict=words", "-timeout=60", "-verbosity=0", "-print_final_stats=1", *length]
     environment = os.environ | {"MARVIN_FUZZ": seeds.__name__, "UBSAN_OPTIONS": "print_stacktrace=1"}
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, errors="replace", check=False)
