@@ -1,5 +1,6 @@
 """Training on several ranks, on the CPU: sockets stand in for NCCL, which test_nccl.py runs."""
 
+import shutil
 import signal
 import socket
 import subprocess
@@ -7,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
-from support.commands import assert_mentions
+from support.commands import ROOT, assert_mentions
 from support.compare import assert_close
 from support.long_run import command, outcome, uninterrupted, write_net
 from support.marks import in_precisions
@@ -95,6 +96,17 @@ def test_a_resumed_job_is_the_same_bit_for_bit_with_each_ranks_lstm_memory(marvi
         (marvin.folder / name).unlink()
     assert_mentions(train_on(marvin, 2, command(60, "--resume")).err, "iteration 50", "2 ranks")
     assert outcome(marvin) == expected
+
+
+def test_a_snapshot_of_release_0_3_0_resumes(marvin):
+    """Two ranks of the float build wrote it from 0.2.0's net: out.* after 10 iterations, expected.marvin after 15."""
+    for release in ("0.2.0", "0.3.0"):
+        shutil.copytree(ROOT / "tests/releases" / release, marvin.folder, dirs_exist_ok=True)
+    start = marvin.read_weights("out.marvin")
+    train_on(marvin, 2, command(15, "--resume"))
+    found, expected = marvin.read_weights("out.marvin"), marvin.read_weights("expected.marvin")
+    for name in ("conv.weight", "norm.running_var", "transform.weight", "fc.weight"):
+        assert_close(found[name], expected[name], 1e-3, name, origin=start[name])
 
 
 def test_one_rank_may_resume_what_two_began(marvin):
