@@ -104,6 +104,12 @@ def test_the_window_tells_which_axes_are_spatial(marvin, shape, window, filters,
     assert notice in notices if notice else "taken as" not in notices
 
 
+def test_square_sequences_in_a_tensor_file_stay_sequences(marvin):
+    write(marvin, window=3)
+    marvin.write("x.tensor", coarse(6, 8, 8))
+    assert marvin.train("--set", "x.file_data=x.tensor")["conv.weight"].shape == (64, 8, 3)
+
+
 @pytest.mark.parametrize("colours", [1, 3, 4])
 def test_channels_last_is_named_unless_the_file_is_a_tensor(marvin, colours):
     write(marvin, coarse(6, 8, 9, colours))

@@ -20,12 +20,14 @@ inline const Json* first_window(const Graph& graph, const LayerEntry& source, st
   return nullptr;
 }
 
-// Only NumPy's files are in doubt: a .tensor file is channels-first by definition.
+// A .tensor file is channels-first by definition.
+inline bool axes_are_in_doubt(const Column& column) { return column.file.ends_with(".npy"); }
+
 inline void refuse_channels_last(const Column& column, const Json& window) {
   constexpr Index kMostColours = 4;
   const Shape& shape = column.items.shape;
   const Json& along_last_axis = window.items.empty() ? window : window.items.back();
-  if (!column.file.ends_with(".npy") || shape.rank() < 4 || shape.back() > kMostColours) return;
+  if (!axes_are_in_doubt(column) || shape.rank() < 4 || shape.back() > kMostColours) return;
   if (lesser(shape[1], shape[2]) <= kMostColours || parse_number(along_last_axis.content) == 1) return;
   fail(quote(column.file), " is ", shape, ", which looks channels-last. The axes must be [items, channels, spatial...]",
        ": save np.moveaxis(array, -1, 1). If it does have ", shape[1], " channels, give it as a .tensor file");
@@ -39,7 +41,7 @@ inline void find_channels(Graph& graph, const LayerEntry& source, const std::str
   if (!window) return;
   refuse_channels_last(column, *window);
   bool is_grey = std::ssize(window->items) == shape.rank() - 1;
-  if (window->kind != Json::Kind::List && shape.rank() == 3) {
+  if (axes_are_in_doubt(column) && window->kind != Json::Kind::List && shape.rank() == 3) {
     is_grey = shape[1] == shape[2];
     graph.model.notice_once(text(window->place(), ": ", quote(column.file), " is ", shape, ", taken as ",
                                  is_grey ? "grey images" : text("sequences of ", shape[1], " channels"),
