@@ -16,7 +16,17 @@ from support import files
 from support.commands import BUILD, assert_mentions
 from support.compare import TOLERANCE, assert_close
 from support.marks import in_precisions, on_each_device
-from support.nets import activation, convolution, inner_product, layer, loss, memory_data, squared_error
+from support.nets import (
+    activation,
+    convolution,
+    inner_product,
+    layer,
+    loss,
+    memory_data,
+    pooling,
+    softmax,
+    squared_error,
+)
 from support.probe import coarse
 
 COMMANDS = {
@@ -165,6 +175,28 @@ def test_an_overflow_after_an_unfolded_batch_is_found(marvin):
         marvin, [convolution("x", "y", 8, 3, bias_term=False)], {"y.weight": np.ones((8, 1, 3, 3))}, x=x.astype("f")
     )
     marvin.refuses("extract", "net.json", "init.marvin", "y", "y.npy", naming=["batch 1", "finite", 'layer "y"'])
+
+
+COMPARING = {
+    **{mode: [activation("n", "y", mode)] for mode in ("ReLU", "ReLU6", "HardSwish")},
+    **{mode: [layer("ElementWise", "x n", "y", mode=f"ElementWise_{mode}")] for mode in ("MAX", "MIN")},
+    "pooling by 2": [pooling("n", "y", 2)],
+    "pooling by 3": [pooling("n", "y", 3)],
+    "fused pooling": [convolution("n", "c", 8, 1, bias_term=False), activation("c"), pooling("c", "y", 2)],
+    "Softmax": [softmax("n", "y")],
+}
+
+
+@on_each_device
+@in_precisions("half", "float")
+@pytest.mark.parametrize("name", COMPARING)
+def test_no_comparison_hides_a_nan(marvin, name):
+    layers = [layer("ElementWise", "x x", "n", mode="ElementWise_DIV"), *COMPARING[name]]
+    for cell in (0, 7):  # The first of a window, and a later one.
+        x = np.ones((2, 8, 6, 6), np.float32)
+        x[1].flat[cell] = 0
+        write_net(marvin, layers, {"c.weight": np.ones((8, 8, 1, 1))}, x=x)
+        marvin.refuses("extract", "net.json", "init.marvin", "y", "y.npy", naming=["finite", 'layer "n"'])
 
 
 @on_each_device
