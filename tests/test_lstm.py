@@ -5,8 +5,8 @@ import pytest
 from support import files
 from support.compare import TOLERANCE, assert_close
 from support.marks import in_precisions, on_each_device
-from support.nets import PLAIN_DESCENT, inner_product, layer, memory_data, squared_error
-from support.probe import coarse
+from support.nets import PLAIN_DESCENT, inner_product, layer, memory_data, squared_error, variable
+from support.probe import Case, check_against_reference, coarse
 
 STEPS, STREAMS, INPUTS, UNITS = 12, 3, 7, 5
 LSTM = layer("LSTM", "x flags", "h", num_output=UNITS)
@@ -77,6 +77,16 @@ def test_neither_tests_nor_the_search_for_a_loss_scale_disturb_training(marvin, 
     expected = (reference(lstm_weights(), *sequence).reshape(3, -1) ** 2).mean(axis=1) / 2
     for phase in ("train", "test"):
         assert_close([float(row["loss"]) for row in marvin.log(phase)][:3], expected, TOLERANCE[marvin.precision])
+
+
+@on_each_device
+@in_precisions("half")
+@pytest.mark.parametrize(("streams", "units"), [(2, 128), (301, 37), (601, 8), (3, 100), (2, 129)])
+def test_a_whole_pass_agrees_with_single_steps(marvin, streams, units):
+    flags = np.float32(coarse(5, streams, 1) > -1.5)
+    recurrent = layer("LSTM", "x flags z", "h", num_output=units)
+    layers = [variable("x", 5, streams, 6), variable("z", streams, 3, 1), recurrent]
+    check_against_reference(marvin, Case(layers, {"flags": flags}))
 
 
 def test_bare_names_are_read_in_order_and_written_only_for_a_lone_lstm(marvin, sequence):

@@ -46,10 +46,15 @@ MARVIN_HOST_DEVICE constexpr std::uint64_t across_packs(int width, unsigned to_n
 
 // Where the instructions are missing a kernel is empty, which its launch bounds tell.
 template <class Kernel>
-void require(Kernel kernel) {
+bool is_built(Kernel kernel) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  if (attributes.maxThreadsPerBlock < kGroupThreads) fail("this build has no code for sm_90a");
+  return attributes.maxThreadsPerBlock >= kGroupThreads;
+}
+
+template <class Kernel>
+void require(Kernel kernel) {
+  if (!is_built(kernel)) fail("this build has no code for sm_90a");
 }
 
 // Lets a kernel have all of a multiprocessor's shared memory, and returns that in packs.

@@ -3,7 +3,7 @@
 
 #include "../steps/convert.hpp"
 #include "linear.hpp"
-#include "lstm_cell.hpp"
+#include "lstm_resident.hpp"
 
 namespace marvin {
 
@@ -96,9 +96,40 @@ struct Lstm : Layer {
 
   Value* gate_sums(Steps& steps, Index count) const { return steps.scratch(Format::packed({count, gate_count()})); }
 
+  // False if the pass must go step by step.
+  template <auto kPass, class... Arguments>
+  bool add_whole_pass(Steps& steps, const Arguments&... arguments) const {
+    const auto launch = resident::launcher<KernelFor<kPass>>(steps.graph.model.device, cell);
+    if (!steps.fuses() || !launch) return false;
+    const auto kernel = steps.bind<kPass>(cell, LstmCell::Span{0, cell.length}, in[kRecurrentWeight], arguments...);
+    steps.add([=](const Queue& queue) { launch(queue, *kernel); }, true);
+    return true;
+  }
+
+  template <class... Arguments>
+  void recur_forward(Steps& steps, const Arguments&... arguments) const {
+    if (add_whole_pass<LstmCell::forward<resident::Product<false>>>(steps, arguments...)) return;
+    Value* from_past = gate_sums(steps, cell.streams);
+    for (Index t = 0; t < cell.length; ++t) {
+      multiply(steps, Unknown::Output, {at_step(steps, recalled, t), in[kRecurrentWeight], from_past});
+      steps.each<LstmCell::forward<LstmCell::MadeProduct>>(step_grid(), cell, LstmCell::Span{t, t + 1}, from_past,
+                                                           arguments...);
+    }
+  }
+
+  template <class... Arguments>
+  void recur_backward(Steps& steps, Value* d_sums, const Arguments&... arguments) const {
+    if (add_whole_pass<LstmCell::backward<resident::Product<true>>>(steps, arguments..., d_sums)) return;
+    Value* d_recalled = steps.scratch(Format::packed({cell.streams, cell.units}));
+    for (Index t = cell.length - 1; t >= 0; --t) {
+      steps.each<LstmCell::backward<LstmCell::MadeProduct>>(step_grid(), cell, LstmCell::Span{t, t + 1}, d_recalled,
+                                                            arguments..., d_sums);
+      if (t > 0) multiply(steps, Unknown::Input, {d_recalled, in[kRecurrentWeight], at_step(steps, d_sums, t)});
+    }
+  }
+
   void forward(Steps& steps) override {
     Value* from_input = gate_sums(steps, rows());
-    Value* from_past = gate_sums(steps, cell.streams);
     Value* from_static = in[kStatic] ? gate_sums(steps, cell.streams) : nullptr;
     Value* clock = steps.graph.clock();
     recalled = steps.scratch(*out[0]);
@@ -108,11 +139,7 @@ struct Lstm : Layer {
     multiply(steps, Unknown::Output, {in[kData], in[kWeight], from_input, in[kBias]});
     multiply(steps, Unknown::Output, {in[kStatic], in[kStaticWeight], from_static});
     steps.each<LstmCell::resume>(step_grid(), cell, clock, carried, in[kFlags], recalled, memory);
-    for (Index t = 0; t < cell.length; ++t) {
-      multiply(steps, Unknown::Output, {at_step(steps, recalled, t), in[kRecurrentWeight], from_past});
-      steps.each<LstmCell::forward>(step_grid(), cell, t, from_input, from_past, from_static, in[kFlags], saved, memory,
-                                    recalled, out[0], clock, carried);
-    }
+    recur_forward(steps, from_input, from_static, in[kFlags], saved, memory, recalled, out[0], clock, carried);
   }
 
   static MARVIN_HOST_DEVICE Pack term(Cell cell, PackIn values) { return values[cell]; }
@@ -124,13 +151,8 @@ struct Lstm : Layer {
 
   void backward(Steps& steps) override {
     Value* d_sums = gate_sums(steps, rows());
-    Value* d_recalled = steps.scratch(Format::packed({cell.streams, cell.units}));
     Value* d_memory = steps.scratch(Format::dense({cell.streams, cell.units}, kCompute));
-    for (Index t = cell.length - 1; t >= 0; --t) {
-      steps.each<LstmCell::backward>(step_grid(), cell, t, in[kFlags], saved, memory, steps.gradient(out[0]),
-                                     d_recalled, d_memory, d_sums);
-      if (t > 0) multiply(steps, Unknown::Input, {d_recalled, in[kRecurrentWeight], at_step(steps, d_sums, t)});
-    }
+    recur_backward(steps, d_sums, in[kFlags], saved, memory, steps.gradient(out[0]), d_memory);
     Value* d_static_sums =
         steps.gradient(in[kStatic]) || steps.gradient(in[kStaticWeight]) ? gate_sums(steps, cell.streams) : nullptr;
     add_up_rows(steps, d_sums, cell.length, d_static_sums);
