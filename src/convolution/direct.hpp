@@ -82,13 +82,15 @@ inline Plan build(const Device& device, const Problem& given, const Problem& p, 
   blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / blocks.y, 1, launch.tiling.count);
   launch.filter_packs = static_cast<int>(round_up(launch.steps, 4) * 2 * variant.columns * variant.slices);
   const Index filter_packs = hopper::kAlignment + launch.filter_packs;
-  const Index room = (hopper::prepare(device, kernel) - filter_packs) / launch.patch_size;
+  // The lines of a product overlap in a patch of single packs. compute-sanitizer takes them to lie end to end.
+  const Index spare = launch.patch.width == 1 ? 2 * kSide * kSide : 0;
+  const Index room = (hopper::prepare(device, kernel) - filter_packs - spare) / launch.patch_size;
   if (room < 1) fail("the filters do not fit in shared memory");
   const Index tiles = divide_up(launch.tiling.count, blocks.x);
   launch.groups = static_cast<int>(std::min<Index>({kMostGroups, room, tiles}));
   const Index turns = divide_up(tiles, launch.groups) * launch.turns_per_tile;
   launch.buffers = static_cast<int>(std::min<Index>({kMostBuffers, room / launch.groups, turns}));
-  const Index packs = filter_packs + Index{launch.groups} * launch.buffers * launch.patch_size;
+  const Index packs = filter_packs + Index{launch.groups} * launch.buffers * launch.patch_size + spare;
   const int threads = std::clamp(launch.filter_packs / 1024, launch.groups, kMostGroups) * kThreadsPerGroup;
 
   const auto run = [=](const Queue& queue, const Operands& operands, char* /*workspace*/) {
