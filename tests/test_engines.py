@@ -94,6 +94,14 @@ def test_the_depthwise_kernel_agrees_with_the_cpu(marvin, monkeypatch, name):
     assert plans_after_check(marvin, monkeypatch, "depthwise", layers)[1] == "depthwise"
 
 
+@pytest.mark.parametrize(("precision", "filters"), [("half", 1024), ("float", 70)])
+@pytest.mark.parametrize("size", [(7, 6), (3, 7, 5)], ids=["2d", "3d"])
+def test_unfolded_products_agree_with_the_cpu(marvin, monkeypatch, size, filters):
+    wide = convolution("x", "y", filters, 3, stride=[1, 2, 1][-len(size) :], padding=1, upscale=[1, 1, 2][-len(size) :])
+    plans = plans_after_check(marvin, monkeypatch, "unfolded", [variable("x", 2, 12, *size), wide, activation("y")])
+    assert [plan.startswith("unfolded") for plan in plans] == [True] * 3
+
+
 @in_precisions("half")
 @pytest.mark.parametrize(("engine", "window"), [("cublas", 1), ("cudnn", 1), ("cudnn", 3), ("direct", 3)])
 def test_a_fused_relu_does_not_hide_an_overflow(marvin, monkeypatch, engine, window):

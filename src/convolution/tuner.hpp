@@ -13,6 +13,7 @@
 #include "plan_cache.hpp"
 #include "small.hpp"
 #include "trial.hpp"
+#include "unfolded.hpp"
 
 namespace marvin {
 
@@ -69,9 +70,9 @@ class Tuner {
   }
 
  private:
-  static constexpr std::array kEngines{&cublas::kEngine,        &cudnn::kEngine, &direct::kEngine,
-                                       &direct_filter::kEngine, &small::kEngine, &depthwise::kEngine,
-                                       &reference::kEngine};
+  static constexpr std::array kEngines{&cublas::kEngine,        &cudnn::kEngine,    &direct::kEngine,
+                                       &direct_filter::kEngine, &small::kEngine,    &depthwise::kEngine,
+                                       &unfolded::kEngine,      &reference::kEngine};
 
   struct Candidate : Choice {
     Engine::Draft draft;
@@ -148,9 +149,9 @@ class Tuner {
   void propose(Contest& contest) const {
     for (const bool fused : {true, false}) {
       for (const Engine* engine : kEngines) {
-        // Our own engines always gain by fusing.
-        if (engine == &reference::kEngine || (!fused && engine != &cublas::kEngine && engine != &cudnn::kEngine))
-          continue;
+        const bool is_library = engine == &cublas::kEngine || engine == &cudnn::kEngine || engine == &unfolded::kEngine;
+        // Our own kernels always gain by fusing.
+        if (engine == &reference::kEngine || (!fused && !is_library)) continue;
         attempt([&] {
           for (Engine::Draft& draft : engine->propose(device_, part_for_engine(contest.problem, fused), constraints_)) {
             contest.candidates.push_back({{engine, fused}, std::move(draft)});

@@ -48,9 +48,12 @@ inline void unfold_stems(Graph& graph) {
     if (!convert || convert->in[0]->needs_gradient || conv.transposed || conv.group > 1 || window.is_dilated()) return;
     if (input.channels() > kLanes / 2 || input.item_size() > INT32_MAX / 2 || window.taps.positions == 1) return;
 
-    // The libraries want many channels. Ours read the input once whatever the taps, so they want few bytes.
-    const bool direct = hopper::is_available(graph.model.device);
-    const Shape cells = cells_to_unfold(window, input.channels(), direct ? kLanes : 6 * kLanes);
+    // Our kernels read the input once whatever the taps, so they want few bytes. The libraries want many channels, and
+    // without tensor cores a plain product is worth an input three times the size of the output.
+    const Index most_channels = hopper::is_available(graph.model.device)
+                                    ? kLanes
+                                    : greater<Index>(6 * kLanes, kMixedPrecision ? 0 : 3 * conv.num_output);
+    const Shape cells = cells_to_unfold(window, input.channels(), most_channels);
     if (cells[0] + cells[1] + cells[2] > Unfolding::kMostTaps) return;
     Shape taps(kAxes);
     Shape positions(kAxes);
