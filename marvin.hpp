@@ -60,6 +60,7 @@
 //   convolution/small.hpp            Products so small that their time is that of a few trips to memory, on Hopper. Warps share out the terms of a tile
 //   device/cuda_graph.hpp            Recording GPU work once, with exactly the dependencies that it has, to replay it with one call.
 //   convolution/trial.hpp            Random operands on which the plans for one problem are timed, and checked against the definition.
+//   convolution/unfolded.hpp         A convolution as one matrix product, with each window written out as a row. That costs a pass over a larger tensor,
 //   convolution/tuner.hpp            Choosing a plan for each problem: from the cache, or else by timing what every engine proposes.
 //   steps/convolve.hpp               Convolutions and matrix products as steps. How each is computed is settled after all are known.
 //   layers/linear.hpp                What Convolution, Deconvolution and InnerProduct share: one product, a bias, and whatever rewrites fuse into it.
@@ -91,7 +92,8 @@
 //   layers/loss_pointwise.hpp        Losses that compare each number with its own target.
 //   layers/loss.hpp                  Loss: what training lowers and testing reports.
 //   layers/lrn.hpp                   LRN: each number divided by a power of the sum of squares of its neighbours across channels.
-//   layers/lstm_cell.hpp             The arithmetic of one time step of an LSTM. A thread takes one unit of one stream.
+//   layers/lstm_cell.hpp             The arithmetic of an LSTM. A thread takes one unit of one stream through one time step, or through all.
+//   layers/lstm_resident.hpp         A small LSTM's whole sequence in one launch, on Hopper. Streams do not depend on each other, so a block takes a few
 //   layers/lstm.hpp                  LSTM: only the recurrent product is made step by step. Every other one covers all steps at once.
 //   layers/permute.hpp               Permute: puts the axes in another order.
 //   layers/placeholder_data.hpp      PlaceHolderData: a batch that a host program writes, or else a data set that --input or --shape supplies.
@@ -5146,8 +5148,9 @@ inline constexpr Engine kEngine{"cublas", propose, restore};
 // ==== convolution/cudnn_backend.hpp ==================================================================================
 // A small owner for the descriptors of cuDNN's backend API, and a pool of handles.
 
+// CUDA 12.5 is not tested, but has every call that is used, so it is let through.
 #if CUDART_VERSION < 12050 || CUDNN_MAJOR != 9 || CUDNN_MINOR < 8
-#error "Marvin needs CUDA 12.5 or newer, and cuDNN 9.8 or a newer cuDNN 9."
+#error "Marvin needs CUDA 12.6 or newer, and cuDNN 9.8 or a newer cuDNN 9: ./compile.sh --fetch-toolkit gets both."
 #endif
 
 namespace marvin::cudnn {
@@ -5891,10 +5894,15 @@ MARVIN_HOST_DEVICE constexpr std::uint64_t across_packs(int width, unsigned to_n
 
 // Where the instructions are missing a kernel is empty, which its launch bounds tell.
 template <class Kernel>
-void require(Kernel kernel) {
+bool is_built(Kernel kernel) {
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  if (attributes.maxThreadsPerBlock < kGroupThreads) fail("this build has no code for sm_90a");
+  return attributes.maxThreadsPerBlock >= kGroupThreads;
+}
+
+template <class Kernel>
+void require(Kernel kernel) {
+  if (!is_built(kernel)) fail("this build has no code for sm_90a");
 }
 
 // Lets a kernel have all of a multiprocessor's shared memory, and returns that in packs.
@@ -6588,13 +6596,15 @@ inline Plan build(const Device& device, const Problem& given, const Problem& p, 
   blocks.x = std::clamp<Index>(device.properties().multiProcessorCount / blocks.y, 1, launch.tiling.count);
   launch.filter_packs = static_cast<int>(round_up(launch.steps, 4) * 2 * variant.columns * variant.slices);
   const Index filter_packs = hopper::kAlignment + launch.filter_packs;
-  const Index room = (hopper::prepare(device, kernel) - filter_packs) / launch.patch_size;
+  // The lines of a product overlap in a patch of single packs. compute-sanitizer takes them to lie end to end.
+  const Index spare = launch.patch.width == 1 ? 2 * kSide * kSide : 0;
+  const Index room = (hopper::prepare(device, kernel) - filter_packs - spare) / launch.patch_size;
   if (room < 1) fail("the filters do not fit in shared memory");
   const Index tiles = divide_up(launch.tiling.count, blocks.x);
   launch.groups = static_cast<int>(std::min<Index>({kMostGroups, room, tiles}));
   const Index turns = divide_up(tiles, launch.groups) * launch.turns_per_tile;
   launch.buffers = static_cast<int>(std::min<Index>({kMostBuffers, room / launch.groups, turns}));
-  const Index packs = filter_packs + Index{launch.groups} * launch.buffers * launch.patch_size;
+  const Index packs = filter_packs + Index{launch.groups} * launch.buffers * launch.patch_size + spare;
   const int threads = std::clamp(launch.filter_packs / 1024, launch.groups, kMostGroups) * kThreadsPerGroup;
 
   const auto run = [=](const Queue& queue, const Operands& operands, char* /*workspace*/) {
@@ -7509,6 +7519,90 @@ class Trial {
 
 }  // namespace marvin
 
+// ==== convolution/unfolded.hpp =======================================================================================
+// A convolution as one matrix product, with each window written out as a row. That costs a pass over a larger tensor,
+// and wins where cuDNN has no good kernel: in float, or with large filters on few positions.
+
+namespace marvin::unfolded {
+
+// A row for each tap of each output position.
+struct UnfoldKernel {
+  Window window;
+  Index packs;
+  PackIn x;
+  PackOut rows;
+
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
+    const Point tap = window.taps.point(cell.row);
+    const Index row = window.input_row(window.output.point(tap.item), tap);
+    rows.put(cell, row == Window::kOutside ? StoredPack<StorageT>{} : x.stored(row * packs + cell.column));
+  }
+};
+
+// Adds up the rows that came from one input position.
+struct FoldKernel {
+  Window window;
+  Index packs;
+  PackIn rows;
+  Finish finish;
+
+  MARVIN_HOST_DEVICE void operator()(Cell cell) const {
+    const Point in = window.input.point(cell.row);
+    const Index taps = window.taps.positions;
+    Pack sum{};
+    for (Index tap = 0; tap < taps; ++tap) {
+      const Index row = window.output_row(in, window.taps.point(tap));
+      if (row != Window::kOutside) sum += rows[(row * taps + tap) * packs + cell.column];
+    }
+    finish.store(cell, sum);
+  }
+};
+
+inline Problem as_product(Problem p) {
+  p.items = p.out_rows();
+  p.in_channels = p.filter_size();
+  p.window = {};
+  if (p.unknown == Unknown::Input) p.epilogue = {};
+  return p;
+}
+
+inline Index bytes_of_rows(const Problem& p) { return p.out_rows() * p.filter_size() * Index{sizeof(StorageT)}; }
+
+inline Plan around(const Plan& product, const Problem& p) {
+  const Index size = round_up(bytes_of_rows(p), Device::kAlignment);
+  const auto run = [=](const Queue& queue, const Operands& operands, char* workspace) {
+    const Index packs = p.in_channels / kLanes;
+    Operands inner = operands;
+    inner.x = reinterpret_cast<StorageT*>(workspace);
+    if (p.unknown != Unknown::Input)
+      launch_each(queue, {p.out_rows() * p.window.taps.positions, packs},
+                  UnfoldKernel{p.window, packs, {operands.x}, {inner.x}});
+    product.run(queue, inner, workspace + size);
+    if (p.unknown == Unknown::Input)
+      launch_each(queue, {p.in_rows(), packs}, FoldKernel{p.window, packs, {inner.x}, Finish::of(p, operands)});
+  };
+  return {product.recipe, size + product.workspace, run};
+}
+
+inline Plan restore(const Device& device, const Problem& problem, Constraints constraints, const std::string& recipe) {
+  return around(cublas::restore(device, as_product(problem), constraints, recipe), problem);
+}
+
+inline std::vector<Engine::Draft> propose(const Device& device, const Problem& p, Constraints constraints) {
+  // In 16 bits, the extra pass is won back only by very many filters.
+  constexpr Index kFewestFilters = kMixedPrecision ? 1024 : 64;
+  if (p.groups > 1 || p.window.is_pointwise() || p.out_channels < kFewestFilters ||
+      bytes_of_rows(p) > Constraints::kWorkspace)
+    return {};
+  std::vector<Engine::Draft> drafts = cublas::propose(device, as_product(p), constraints);
+  for (Engine::Draft& draft : drafts) draft = [p, product = draft] { return around(product(), p); };
+  return drafts;
+}
+
+inline constexpr Engine kEngine{"unfolded", propose, restore};
+
+}  // namespace marvin::unfolded
+
 // ==== convolution/tuner.hpp ==========================================================================================
 // Choosing a plan for each problem: from the cache, or else by timing what every engine proposes.
 
@@ -7567,9 +7661,9 @@ class Tuner {
   }
 
  private:
-  static constexpr std::array kEngines{&cublas::kEngine,        &cudnn::kEngine, &direct::kEngine,
-                                       &direct_filter::kEngine, &small::kEngine, &depthwise::kEngine,
-                                       &reference::kEngine};
+  static constexpr std::array kEngines{&cublas::kEngine,        &cudnn::kEngine,    &direct::kEngine,
+                                       &direct_filter::kEngine, &small::kEngine,    &depthwise::kEngine,
+                                       &unfolded::kEngine,      &reference::kEngine};
 
   struct Candidate : Choice {
     Engine::Draft draft;
@@ -7646,9 +7740,9 @@ class Tuner {
   void propose(Contest& contest) const {
     for (const bool fused : {true, false}) {
       for (const Engine* engine : kEngines) {
-        // Our own engines always gain by fusing.
-        if (engine == &reference::kEngine || (!fused && engine != &cublas::kEngine && engine != &cudnn::kEngine))
-          continue;
+        const bool is_library = engine == &cublas::kEngine || engine == &cudnn::kEngine || engine == &unfolded::kEngine;
+        // Our own kernels always gain by fusing.
+        if (engine == &reference::kEngine || (!fused && !is_library)) continue;
         attempt([&] {
           for (Engine::Draft& draft : engine->propose(device_, part_for_engine(contest.problem, fused), constraints_)) {
             contest.candidates.push_back({{engine, fused}, std::move(draft)});
@@ -8269,12 +8363,14 @@ inline const Json* first_window(const Graph& graph, const LayerEntry& source, st
   return nullptr;
 }
 
-// Only NumPy's files are in doubt: a .tensor file is channels-first by definition.
+// A .tensor file is channels-first by definition.
+inline bool axes_are_in_doubt(const Column& column) { return column.file.ends_with(".npy"); }
+
 inline void refuse_channels_last(const Column& column, const Json& window) {
   constexpr Index kMostColours = 4;
   const Shape& shape = column.items.shape;
   const Json& along_last_axis = window.items.empty() ? window : window.items.back();
-  if (!column.file.ends_with(".npy") || shape.rank() < 4 || shape.back() > kMostColours) return;
+  if (!axes_are_in_doubt(column) || shape.rank() < 4 || shape.back() > kMostColours) return;
   if (lesser(shape[1], shape[2]) <= kMostColours || parse_number(along_last_axis.content) == 1) return;
   fail(quote(column.file), " is ", shape, ", which looks channels-last. The axes must be [items, channels, spatial...]",
        ": save np.moveaxis(array, -1, 1). If it does have ", shape[1], " channels, give it as a .tensor file");
@@ -8288,7 +8384,7 @@ inline void find_channels(Graph& graph, const LayerEntry& source, const std::str
   if (!window) return;
   refuse_channels_last(column, *window);
   bool is_grey = std::ssize(window->items) == shape.rank() - 1;
-  if (window->kind != Json::Kind::List && shape.rank() == 3) {
+  if (axes_are_in_doubt(column) && window->kind != Json::Kind::List && shape.rank() == 3) {
     is_grey = shape[1] == shape[2];
     graph.model.notice_once(text(window->place(), ": ", quote(column.file), " is ", shape, ", taken as ",
                                  is_grey ? "grey images" : text("sequences of ", shape[1], " channels"),
@@ -10688,7 +10784,7 @@ inline const Register<Lrn> kLrn{
 }  // namespace marvin
 
 // ==== layers/lstm_cell.hpp ===========================================================================================
-// The arithmetic of one time step of an LSTM. A thread takes one unit of one stream.
+// The arithmetic of an LSTM. A thread takes one unit of one stream through one time step, or through all.
 
 namespace marvin {
 
@@ -10708,6 +10804,40 @@ struct LstmCell {
   Index streams = 1;
   Index units = 1;
 
+  // The time steps of one launch.
+  struct Span {
+    Index first;
+    Index end;
+  };
+
+  MARVIN_HOST_DEVICE Index pitch() const { return round_up(units, kLanes); }
+  MARVIN_HOST_DEVICE Index gate_pitch() const { return round_up(kGates * units, kLanes); }
+  MARVIN_HOST_DEVICE Index gate_at(Index row, int gate, Index unit) const {
+    return row * gate_pitch() + gate * units + unit;
+  }
+
+  // The recurrent product of a single step, which the launch before has made.
+  struct MadeProduct {
+    const LstmCell& lstm;
+    Cell cell;
+    const StorageT* result;
+
+    MARVIN_HOST_DEVICE Gates to_gates(ComputeT /*recalled*/) const {
+      return lstm.gates_of(cell.row, cell.column, result);
+    }
+    MARVIN_HOST_DEVICE ComputeT from_gates(const Gates& /*gradients*/) const {
+      return cell.column < lstm.units ? widen(result[cell.row * lstm.pitch() + cell.column]) : 0;
+    }
+  };
+
+  MARVIN_HOST_DEVICE Gates gates_of(Index row, Index unit, const StorageT* sums) const {
+    Gates gates{};
+    MARVIN_UNROLL
+    for (int gate = 0; sums && unit < units && gate < kGates; ++gate)
+      gates[gate] = widen(sums[gate_at(row, gate, unit)]);
+    return gates;
+  }
+
   MARVIN_HOST_DEVICE Index slot(Index batch, Cell cell) const {
     return (batch % 2 * streams + cell.row) * units + cell.column;
   }
@@ -10724,64 +10854,220 @@ struct LstmCell {
     memory[cell.row * self.units + cell.column] = state.c;
   }
 
-  static MARVIN_HOST_DEVICE void forward(Cell cell, const LstmCell& self, Index t, In from_input, In from_past,
-                                         In from_static, In flags, Gates* saved, ComputeT* memory, Out recalled,
-                                         Out output, const Index* batch, State* carried) {
-    const Index row = t * self.streams + cell.row;
-    const Index next = row + self.streams;
-    const bool is_last = t + 1 == self.length;
-    ComputeT h = 0;
-    if (cell.column < self.units) {
-      Gates gates;
+  // `factor` is what a Product is made from. Threads beyond the units only take part in the products.
+  template <class Product>
+  static MARVIN_HOST_DEVICE void forward(Cell cell, const LstmCell& self, Span span, const StorageT* factor,
+                                         const StorageT* from_input, const StorageT* from_static, In flags,
+                                         Gates* saved, ComputeT* memory, StorageT* recalled, StorageT* output,
+                                         const Index* batch, State* carried) {
+    const Product product{self, cell, factor};
+    const Index unit = cell.column;
+    const bool real = unit < self.units;
+    const Gates fixed = self.gates_of(cell.row, unit, from_static);
+    Index row = span.first * self.streams + cell.row;
+    ComputeT flag = real ? flags[row] : 0;
+    ComputeT past = real ? widen(recalled[row * self.pitch() + unit]) : 0;
+    ComputeT c = real ? memory[row * self.units + unit] : 0;
+    for (Index t = span.first; t < span.end; ++t, row += self.streams) {
+      const Index next = row + self.streams;
+      const bool is_last = t + 1 == self.length;
+      StorageT given[kGates] = {};  // On their way while the product is made.
       MARVIN_UNROLL
-      for (int gate = 0; gate < kGates; ++gate) {
-        const Index channel = gate * self.units + cell.column;
-        const ComputeT sum = from_input(row, channel, 0) + from_past(cell.row, channel, 0) +
-                             (from_static ? from_static(cell.row, channel, 0) : 0);
-        gates[gate] = gate == kCandidate ? std::tanh(sum) : sigmoid(sum);
+      for (int gate = 0; real && gate < kGates; ++gate) given[gate] = from_input[self.gate_at(row, gate, unit)];
+      const ComputeT next_flag = real && !is_last ? flags[next] : 0;
+      Gates gates = product.to_gates(past);
+      ComputeT h = 0;
+      if (real) {
+        MARVIN_UNROLL
+        for (int gate = 0; gate < kGates; ++gate) {
+          const ComputeT sum = widen(given[gate]) + gates[gate] + fixed[gate];
+          gates[gate] = gate == kCandidate ? std::tanh(sum) : sigmoid(sum);
+        }
+        c = flag * gates[kForget] * c + gates[kInput] * gates[kCandidate];
+        h = gates[kOutput] * std::tanh(c);
+        memory[next * self.units + unit] = c;
+        if (saved) saved[row * self.units + unit] = gates;
+        if (is_last) carried[self.slot(*batch + 1, cell)] = {h, c};
       }
-      const Index at = row * self.units + cell.column;
-      const ComputeT c = flags[row] * gates[kForget] * memory[at] + gates[kInput] * gates[kCandidate];
-      h = gates[kOutput] * std::tanh(c);
-      memory[next * self.units + cell.column] = c;
-      if (saved) saved[at] = gates;
-      if (is_last) carried[self.slot(*batch + 1, cell)] = {h, c};
+      flag = next_flag;
+      past = flag * h;
+      if (unit >= self.pitch()) continue;
+      output[row * self.pitch() + unit] = narrow(h);
+      if (!is_last) recalled[next * self.pitch() + unit] = narrow(past);
     }
-    output.put(row, cell.column, 0, h);
-    if (!is_last) recalled.put(next, cell.column, 0, flags[next] * h);
   }
 
-  // `d_recalled` and `d_memory` come from step t + 1. `d_sums` gets the gradient before the gates' activations.
-  static MARVIN_HOST_DEVICE void backward(Cell cell, const LstmCell& self, Index t, In flags, const Gates* saved,
-                                          const ComputeT* memory, In d_output, In d_recalled, ComputeT* d_memory,
-                                          Out d_sums) {
-    const Index row = t * self.streams + cell.row;
-    const Index next = row + self.streams;
-    if (cell.column >= self.units) {
-      if (cell.column > self.units) return;
-      for (Index channel = kGates * self.units; channel % kLanes != 0; ++channel) d_sums.put(row, channel, 0, 0);
-      return;
+  // `d_memory` comes from the step after the span. `d_sums` gets the gradient before the gates' activations.
+  template <class Product>
+  static MARVIN_HOST_DEVICE void backward(Cell cell, const LstmCell& self, Span span, const StorageT* factor, In flags,
+                                          const Gates* saved, const ComputeT* memory, const StorageT* d_output,
+                                          ComputeT* d_memory, StorageT* d_sums) {
+    const Product product{self, cell, factor};
+    const Index unit = cell.column;
+    const bool real = unit < self.units;
+    const bool goes_on = real && span.end < self.length;
+    Index row = span.end * self.streams + cell.row;
+    ComputeT next_flag = goes_on ? flags[row] : 0;
+    ComputeT passed_back = goes_on ? d_memory[cell.row * self.units + unit] : 0;
+    ComputeT c = real ? memory[row * self.units + unit] : 0;
+    Gates d_gates{};
+    for (Index t = span.end - 1; t >= span.first; --t) {
+      row -= self.streams;
+      const Gates gates = real ? saved[row * self.units + unit] : Gates{};
+      const ComputeT c_before = real ? memory[row * self.units + unit] : 0;
+      const StorageT d_h = real ? d_output[row * self.pitch() + unit] : StorageT{};
+      const ComputeT flag = real ? flags[row] : 0;
+      const ComputeT d_recalled = t + 1 < self.length ? product.from_gates(d_gates) : 0;
+      for (Index channel = kGates * self.units; unit == self.units && channel < self.gate_pitch(); ++channel)
+        d_sums[self.gate_at(row, 0, channel)] = StorageT{};
+      if (!real) continue;
+
+      const ComputeT squashed = std::tanh(c);
+      const ComputeT dh = widen(d_h) + next_flag * d_recalled;
+      const ComputeT dc = dh * gates[kOutput] * (1 - squashed * squashed) + passed_back;
+      d_gates = {{dc * gates[kCandidate], dc * flag * c_before, dh * squashed, dc * gates[kInput]}};
+      MARVIN_UNROLL
+      for (int gate = 0; gate < kGates; ++gate) {
+        const ComputeT y = gates[gate];
+        d_gates[gate] *= gate == kCandidate ? 1 - y * y : y * (1 - y);
+        d_sums[self.gate_at(row, gate, unit)] = narrow(d_gates[gate]);
+      }
+      passed_back = dc * flag * gates[kForget];
+      next_flag = flag;
+      c = c_before;
     }
-    const bool is_last = t + 1 == self.length;
-    const Index at = row * self.units + cell.column;
-    const Gates gates = saved[at];
-    const ComputeT squashed = std::tanh(memory[next * self.units + cell.column]);
-    const ComputeT dh =
-        d_output(row, cell.column, 0) + (is_last ? 0 : flags[next] * d_recalled(cell.row, cell.column, 0));
-    ComputeT& passed_back = d_memory[cell.row * self.units + cell.column];
-    const ComputeT dc = dh * gates[kOutput] * (1 - squashed * squashed) + (is_last ? 0 : passed_back);
-    passed_back = dc * flags[row] * gates[kForget];
-    const Gates d_gates{{dc * gates[kCandidate], dc * flags[row] * memory[at], dh * squashed, dc * gates[kInput]}};
-    MARVIN_UNROLL
-    for (int gate = 0; gate < kGates; ++gate) {
-      const ComputeT y = gates[gate];
-      d_sums.put(row, gate * self.units + cell.column, 0,
-                 d_gates[gate] * (gate == kCandidate ? 1 - y * y : y * (1 - y)));
-    }
+    if (real) d_memory[cell.row * self.units + unit] = passed_back;
   }
 };
 
 }  // namespace marvin
+
+// ==== layers/lstm_resident.hpp =======================================================================================
+// A small LSTM's whole sequence in one launch, on Hopper. Streams do not depend on each other, so a block takes a few
+// of them through all steps, with the recurrent weights in its registers.
+
+namespace marvin::resident {
+
+inline constexpr int kUnits = 128;  // At most.
+inline constexpr int kStreams = 4;  // Of a block, at most. It has a thread for each of their units.
+inline constexpr int kThreads = kStreams * kUnits;
+
+// The weights are a square for each gate, and a warp keeps 32 rows of one. Every thread must take part in a product.
+template <bool kTransposed>
+class Product {
+ public:
+  using Gates = LstmCell::Gates;
+
+  MARVIN_HOST_DEVICE Product([[maybe_unused]] const LstmCell& lstm, Cell /*cell*/,
+                             [[maybe_unused]] const StorageT* weights) {
+#if MARVIN_HAS_WARPGROUPS
+    const auto units = static_cast<int>(lstm.units);
+    const auto pitch = static_cast<int>(lstm.pitch());
+    const StorageT* square = weights + gate() * units * pitch;
+    MARVIN_UNROLL
+    for (int i = 0; i < kLines * kParts; ++i) {
+      const int row = row_of(i / kParts);
+      const int first = first_term(i % kParts);
+      uint4& pack = weights_[i / kParts][i % kParts] = {};
+      if constexpr (kTransposed) {
+        StorageT terms[kLanes];
+        MARVIN_EACH_LANE(lane)
+        terms[lane] = row < units && first + lane < units ? square[(first + lane) * pitch + row] : StorageT{};
+        memcpy(&pack, terms, sizeof pack);
+      } else if (row < units && first < units) {
+        pack = *reinterpret_cast<const uint4*>(square + row * pitch + first);
+      }
+    }
+#endif
+  }
+
+  MARVIN_HOST_DEVICE Gates to_gates(ComputeT recalled) const { return multiplied({{recalled}}); }
+
+  MARVIN_HOST_DEVICE ComputeT from_gates(const Gates& gradients) const {
+    const Gates parts = multiplied(gradients);
+    return parts[0] + parts[1] + parts[2] + parts[3];
+  }
+
+ private:
+  static constexpr int kLines = 4;  // The rows that a thread has terms of, eight apart.
+  static constexpr int kParts = kUnits / 32;
+
+  // Each square times its gate's vector. Forward, all take the first.
+  MARVIN_HOST_DEVICE Gates multiplied(Gates own) const {
+#if MARVIN_HAS_WARPGROUPS
+    // The spare numbers keep the streams in different banks.
+    __shared__ __align__(16) StorageT vectors[LstmCell::kGates][kStreams][kUnits + 32];
+    __shared__ float results[LstmCell::kGates][kStreams][kUnits + 8];
+    const int stream = threadIdx.x / kUnits;
+    const int unit = threadIdx.x % kUnits;
+    MARVIN_UNROLL
+    for (int g = 0; g < (kTransposed ? LstmCell::kGates : 1); ++g) vectors[g][stream][unit] = narrow(own[g]);
+    __syncthreads();
+
+    float sums[kLines / 2][4] = {};
+    const StorageT* vector = vectors[kTransposed ? gate() : 0][threadIdx.x / 4 % kStreams];
+    MARVIN_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      const uint4 terms = *reinterpret_cast<const uint4*>(vector + first_term(part));
+      MARVIN_UNROLL
+      for (int i = 0; i < kLines / 2; ++i)
+        small::add_product(sums[i], weights_[2 * i][part], weights_[2 * i + 1][part], terms);
+    }
+    const int first_stream = threadIdx.x % 4 * 2;
+    MARVIN_UNROLL
+    for (int i = 0; i < 2 * kLines; ++i) {
+      if (first_stream < kStreams) results[gate()][first_stream + i % 2][row_of(i / 2)] = sums[i / 4][i % 4];
+    }
+    __syncthreads();
+
+    MARVIN_UNROLL
+    for (int g = 0; g < LstmCell::kGates; ++g) own[g] = results[g][stream][unit];
+#endif
+    return own;
+  }
+
+#if MARVIN_HAS_WARPGROUPS
+  static __device__ int gate() { return threadIdx.x / kUnits; }
+  static __device__ int row_of(int line) { return threadIdx.x % kUnits / 32 * 32 + line * 8 + threadIdx.x % 32 / 4; }
+  static __device__ int first_term(int part) { return part * 32 + threadIdx.x % 4 * kLanes; }
+
+  uint4 weights_[kLines][kParts];
+#endif
+};
+
+#ifdef __CUDACC__
+template <class Kernel>
+__global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS ? kThreads : 32, 1)
+    run_streams([[maybe_unused]] Index streams, [[maybe_unused]] int per_block,
+                [[maybe_unused]] const __grid_constant__ Kernel kernel) {
+#if MARVIN_HAS_WARPGROUPS
+  const int slot = threadIdx.x / kUnits;
+  const Index stream = Index{blockIdx.x} * per_block + slot;
+  await_inputs();
+  kernel(Cell{stream, slot < per_block && stream < streams ? threadIdx.x % kUnits : INT32_MAX, 0});
+#endif
+}
+#endif
+
+// A launch of `kernel`, a pass of LstmCell with a Product, over all streams. Empty if this GPU or build has none.
+template <class Kernel>
+std::function<void(const Queue&, const Kernel&)> launcher([[maybe_unused]] const Device& device,
+                                                          [[maybe_unused]] const LstmCell& lstm) {
+#if defined(__CUDACC__) && (DATATYPE == 0 || DATATYPE == 3)
+  if (hopper::is_available(device) && lstm.units <= kUnits && hopper::is_built(run_streams<Kernel>)) {
+    const Index streams = lstm.streams;
+    const auto per_block =
+        static_cast<int>(lesser<Index>(divide_up(streams, device.properties().multiProcessorCount), kStreams));
+    return [=](const Queue& queue, const Kernel& kernel) {
+      run_streams<<<divide_up(streams, per_block), kThreads, 0, queue.stream>>>(streams, per_block, kernel);
+      check_launch();
+    };
+  }
+#endif
+  return {};
+}
+
+}  // namespace marvin::resident
 
 // ==== layers/lstm.hpp ================================================================================================
 // LSTM: only the recurrent product is made step by step. Every other one covers all steps at once.
@@ -10877,9 +11163,40 @@ struct Lstm : Layer {
 
   Value* gate_sums(Steps& steps, Index count) const { return steps.scratch(Format::packed({count, gate_count()})); }
 
+  // False if the pass must go step by step.
+  template <auto kPass, class... Arguments>
+  bool add_whole_pass(Steps& steps, const Arguments&... arguments) const {
+    const auto launch = resident::launcher<KernelFor<kPass>>(steps.graph.model.device, cell);
+    if (!steps.fuses() || !launch) return false;
+    const auto kernel = steps.bind<kPass>(cell, LstmCell::Span{0, cell.length}, in[kRecurrentWeight], arguments...);
+    steps.add([=](const Queue& queue) { launch(queue, *kernel); }, true);
+    return true;
+  }
+
+  template <class... Arguments>
+  void recur_forward(Steps& steps, const Arguments&... arguments) const {
+    if (add_whole_pass<LstmCell::forward<resident::Product<false>>>(steps, arguments...)) return;
+    Value* from_past = gate_sums(steps, cell.streams);
+    for (Index t = 0; t < cell.length; ++t) {
+      multiply(steps, Unknown::Output, {at_step(steps, recalled, t), in[kRecurrentWeight], from_past});
+      steps.each<LstmCell::forward<LstmCell::MadeProduct>>(step_grid(), cell, LstmCell::Span{t, t + 1}, from_past,
+                                                           arguments...);
+    }
+  }
+
+  template <class... Arguments>
+  void recur_backward(Steps& steps, Value* d_sums, const Arguments&... arguments) const {
+    if (add_whole_pass<LstmCell::backward<resident::Product<true>>>(steps, arguments..., d_sums)) return;
+    Value* d_recalled = steps.scratch(Format::packed({cell.streams, cell.units}));
+    for (Index t = cell.length - 1; t >= 0; --t) {
+      steps.each<LstmCell::backward<LstmCell::MadeProduct>>(step_grid(), cell, LstmCell::Span{t, t + 1}, d_recalled,
+                                                            arguments..., d_sums);
+      if (t > 0) multiply(steps, Unknown::Input, {d_recalled, in[kRecurrentWeight], at_step(steps, d_sums, t)});
+    }
+  }
+
   void forward(Steps& steps) override {
     Value* from_input = gate_sums(steps, rows());
-    Value* from_past = gate_sums(steps, cell.streams);
     Value* from_static = in[kStatic] ? gate_sums(steps, cell.streams) : nullptr;
     Value* clock = steps.graph.clock();
     recalled = steps.scratch(*out[0]);
@@ -10889,11 +11206,7 @@ struct Lstm : Layer {
     multiply(steps, Unknown::Output, {in[kData], in[kWeight], from_input, in[kBias]});
     multiply(steps, Unknown::Output, {in[kStatic], in[kStaticWeight], from_static});
     steps.each<LstmCell::resume>(step_grid(), cell, clock, carried, in[kFlags], recalled, memory);
-    for (Index t = 0; t < cell.length; ++t) {
-      multiply(steps, Unknown::Output, {at_step(steps, recalled, t), in[kRecurrentWeight], from_past});
-      steps.each<LstmCell::forward>(step_grid(), cell, t, from_input, from_past, from_static, in[kFlags], saved, memory,
-                                    recalled, out[0], clock, carried);
-    }
+    recur_forward(steps, from_input, from_static, in[kFlags], saved, memory, recalled, out[0], clock, carried);
   }
 
   static MARVIN_HOST_DEVICE Pack term(Cell cell, PackIn values) { return values[cell]; }
@@ -10905,13 +11218,8 @@ struct Lstm : Layer {
 
   void backward(Steps& steps) override {
     Value* d_sums = gate_sums(steps, rows());
-    Value* d_recalled = steps.scratch(Format::packed({cell.streams, cell.units}));
     Value* d_memory = steps.scratch(Format::dense({cell.streams, cell.units}, kCompute));
-    for (Index t = cell.length - 1; t >= 0; --t) {
-      steps.each<LstmCell::backward>(step_grid(), cell, t, in[kFlags], saved, memory, steps.gradient(out[0]),
-                                     d_recalled, d_memory, d_sums);
-      if (t > 0) multiply(steps, Unknown::Input, {d_recalled, in[kRecurrentWeight], at_step(steps, d_sums, t)});
-    }
+    recur_backward(steps, d_sums, in[kFlags], saved, memory, steps.gradient(out[0]), d_memory);
     Value* d_static_sums =
         steps.gradient(in[kStatic]) || steps.gradient(in[kStaticWeight]) ? gate_sums(steps, cell.streams) : nullptr;
     add_up_rows(steps, d_sums, cell.length, d_static_sums);
@@ -12846,9 +13154,12 @@ inline void unfold_stems(Graph& graph) {
     if (!convert || convert->in[0]->needs_gradient || conv.transposed || conv.group > 1 || window.is_dilated()) return;
     if (input.channels() > kLanes / 2 || input.item_size() > INT32_MAX / 2 || window.taps.positions == 1) return;
 
-    // The libraries want many channels. Ours read the input once whatever the taps, so they want few bytes.
-    const bool direct = hopper::is_available(graph.model.device);
-    const Shape cells = cells_to_unfold(window, input.channels(), direct ? kLanes : 6 * kLanes);
+    // Our kernels read the input once whatever the taps, so they want few bytes. The libraries want many channels, and
+    // without tensor cores a plain product is worth an input three times the size of the output.
+    const Index most_channels = hopper::is_available(graph.model.device)
+                                    ? kLanes
+                                    : greater<Index>(6 * kLanes, kMixedPrecision ? 0 : 3 * conv.num_output);
+    const Shape cells = cells_to_unfold(window, input.channels(), most_channels);
     if (cells[0] + cells[1] + cells[2] > Unfolding::kMostTaps) return;
     Shape taps(kAxes);
     Shape positions(kAxes);
@@ -13966,7 +14277,7 @@ class Ranking {
         const double score = response[(item * response.shape.channels() + channel_) * positions + position];
         if (std::ssize(best_) == top_ && score <= best_.rbegin()->first) continue;
         if (std::ssize(best_) == top_) best_.erase(std::prev(best_.end()));
-        best_.emplace(score, Hit{item, position});
+        best_.emplace(score, Hit{item, position, {}});
       }
     }
     for (auto& [score, hit] : best_) {
@@ -13989,7 +14300,7 @@ class Ranking {
   struct Hit {
     Index item;
     Index position;
-    Record patch{};  // Cut only if the hit outlasts its batch.
+    Record patch;  // Cut only if the hit outlasts its batch. An initializer here crashes nvcc 12.9 with g++ 14.
   };
 
   Patches patches_;
@@ -14341,7 +14652,8 @@ class CutFileGuard {
     if (name.empty()) return void((std::signal(number, SIG_DFL), std::raise(number)));
     static std::atomic_flag reported;
     while (reported.test_and_set()) ::pause();  // Several threads may have been reading it.
-    for (const std::string_view part : {{"error: "}, name, {" was cut short or became unreadable while in use\n"}}) {
+    const std::array<std::string_view, 3> parts{"error: ", name, " was cut short or became unreadable while in use\n"};
+    for (const std::string_view part : parts) {
       if (::write(STDERR_FILENO, part.data(), part.size()) < 0) break;
     }
     ::_exit(1);
@@ -14902,6 +15214,13 @@ class StateFile {
     return ByteReader(letters(name)).read<Index>(text(quote(name), " of ", quote(path())));
   }
 
+  // Small enough for the run to go on counting.
+  Index count(std::string_view name) const {
+    const Index found = number(name);
+    if (found < 0 || found > kMaxElements) fail(quote(path()), " is corrupt: its ", quote(name), " is ", found);
+    return found;
+  }
+
   std::string_view letters(std::string_view name) const {
     if (const Record* record = find(name)) return content(*record);
     fail(quote(path()), " is cut short or corrupt: it has no ", quote(name));
@@ -15041,19 +15360,17 @@ inline void restore_state(Model& model, const TrainSettings& settings, const Sta
   at_place(text("cannot resume from ", quote(state.path())), [&] {
     if (state.letters("solver") != settings.optimizer.name())
       fail("its solver is ", printable(state.letters("solver")), ", and the net's is ", settings.optimizer.name());
-    if (state.number("iteration") > settings.schedule.max_iter)
-      fail("it is at iteration ", state.number("iteration"), ", past the max_iter of ", settings.schedule.max_iter);
     restore_tensors(model, state);
     restore_own_memories(model, state);
     if (const std::string missing = missing_weights(model); !missing.empty()) fail("its weights lack ", missing);
   });
   Progress progress;
-  for (const auto& [name, counter] : kSavedCounters) progress.*counter = state.number(name);
+  for (const auto& [name, counter] : kSavedCounters) progress.*counter = state.count(name);
   send(model.device, *progress_of(model), progress);
   // An iteration starts at a multiple of train_iter, and both that and the number of ranks may have been changed.
-  const Index own_batches = divide_up(state.number("training_batches"), model.ranks().count);
+  const Index own_batches = divide_up(state.count("training_batches"), model.ranks().count);
   model.set_batches(Training, round_up(own_batches, settings.train_iter));
-  model.set_batches(Testing, state.number("testing_batches"));
+  model.set_batches(Testing, state.count("testing_batches"));
 }
 
 }  // namespace marvin
@@ -15490,7 +15807,7 @@ class Solver {
     const StateFile state = snapshots().rejoin(model_.console());
     loadWeights(state.weight_file());
     adopt(state);
-    return state.number("iteration");
+    return state.count("iteration");
   }
 
   // Takes up the state beside loaded weights, if it is whole and for that iteration.
@@ -15498,8 +15815,8 @@ class Solver {
     try {
       StateFile::recover(weight_file);
       const StateFile state(weight_file);
-      if (state.number("iteration") != iteration)
-        fail(quote(state.path()), " is for iteration ", state.number("iteration"));
+      if (state.count("iteration") != iteration)
+        fail(quote(state.path()), " is for iteration ", state.count("iteration"));
       state.check_whole();
       adopt(state);
     } catch (const Error& error) {
@@ -15533,6 +15850,10 @@ class Solver {
 
   // Plans and loads both phases, and leaves the solver ready for iteration `first`.
   Program& begin(Index first) {
+    if (first > settings_.schedule.max_iter) {
+      fail("cannot go on from iteration ", first, resumed_ ? " of " + quote(resumed_->path()) : "",
+           ", which is past the max_iter of ", settings_.schedule.max_iter);
+    }
     report_fresh_parameters(model_);
     training_.reset(), testing_.reset(), sent_.reset();  // Those of an earlier train().
     for (Index budget = -1; std::exchange(budget, model_.data_budget) != model_.data_budget;) {
@@ -15574,7 +15895,7 @@ class Solver {
     if (model_.options.seed.value_or(model_.seed) != model_.seed)
       model_.notice_once("--seed is ignored: a resumed run keeps its own.");
     model_.notice_once(
-        text("Resuming from ", quote(state.weight_file()), " at iteration ", state.number("iteration"), '.'));
+        text("Resuming from ", quote(state.weight_file()), " at iteration ", state.count("iteration"), '.'));
     resumed_ = state;
   }
 
@@ -15960,7 +16281,7 @@ class Job {
     if (seat.count == 1) return;
     ranks_ = options.ranks = nccl_ranks(seat.rank, seat.count);
     set_environment(seat.nccl_variables(options.devices));
-    options.devices = {seat.gpu(options.devices, gpu_count())};
+    options.devices.assign(1, seat.gpu(options.devices, gpu_count()));
     watchdog_.emplace(*ranks_, others_);
   }
   Job(const Job&) = delete;
