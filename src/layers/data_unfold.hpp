@@ -40,16 +40,16 @@ class Unfolding {
     packs_ = static_cast<int>(batch->packs().columns);
     const Grid grid{batch->shape.items() * strips_.positions, packs_};
     Value* table = steps.graph.table(sources());
-    const auto add = [&]<Element kType>() {
-      steps.each<run<kType>>(grid, *this, table, picks, clock, items, mapped, mean, batch, complaint);
+    const auto add = [&]<class T>() {
+      steps.each<run<T>>(grid, *this, table, picks, clock, items, mapped, mean, batch, complaint);
     };
-    gather_.element == Element::UInt8 ? add.operator()<Element::UInt8>()
-    : gather_.element == kCompute     ? add.operator()<kCompute>()
-                                      : add.operator()<kStorage>();
+    gather_.element == Element::UInt8 ? add.operator()<std::uint8_t>()
+    : gather_.element == kCompute     ? add.operator()<ComputeT>()
+                                      : add.operator()<StorageT>();
   }
 
   // A thread takes one pack of several lines.
-  template <Element kType>
+  template <class T>
   static MARVIN_HOST_DEVICE void run(Cell cell, const Unfolding& self, const Sources* table, const Pick* picks,
                                      const Index* clock, const char* items, const char* mapped, const ComputeT* mean,
                                      PackOut batch, Fault bad_value) {
@@ -63,7 +63,7 @@ class Unfolding {
     const Sources& sources = table[cell.column];
     const Lanes<int, kLanes> taps = sources.taps;
     const Lanes<int, kLanes> offsets = sources.stored[pick.flip];
-    items = (items ? items : mapped) + greater<Index>(pick.item, 0) * gather.stored_size * kSize<kType>;
+    items = (items ? items : mapped) + greater<Index>(pick.item, 0) * gather.stored_size * Index{sizeof(T)};
 
     const Reach deep = self.reach(pick, out, 0, 0);
     const Reach across = self.reach(pick, out, 2, self.window_.taps.size[0] + self.window_.taps.size[1]);
@@ -79,9 +79,10 @@ class Unfolding {
       for (int line = 0; line < kAtOnce; ++line) {
         down[line] = self.reach(pick, {0, {0, out.at[1] + line, 0}}, 1, self.window_.taps.size[0]);
         down[line].taps = pick.item == Pick::kZeros ? 0 : deep.taps | down[line].taps | across.taps;
-        MARVIN_EACH_LANE(lane)
-        values[line][lane] =
-            load_as<ComputeT>(kType, items, has(line, lane) ? static_cast<unsigned>(start(line) + offsets[lane]) : 0U);
+        MARVIN_EACH_LANE(lane) {
+          const unsigned at = has(line, lane) ? start(line) + offsets[lane] : 0;
+          values[line][lane] = static_cast<ComputeT>(load_unaligned<T>(items, at));
+        }
       }
       if (mean) {
         const Lanes<int, kLanes> mean_offsets = gather.mean_is_cropped ? sources.cropped : offsets;
@@ -107,9 +108,6 @@ class Unfolding {
  private:
   static constexpr int kMostLines = 16;
   static constexpr int kAtOnce = 2;  // Lines whose loads overlap.
-
-  template <Element kType>
-  static constexpr Index kSize = about(kType).size;
 
   // Along one axis: where a window starts, and the bits of its taps that are inside both the crop and the item.
   struct Reach {

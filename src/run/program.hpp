@@ -16,8 +16,8 @@ class Program {
  public:
   // With `training`, an iteration is train_iter batches and an update. Otherwise it is one batch.
   // It may set the model's data_budget to 0, and programs that were planned before but not loaded are then void.
-  Program(Model& model, const Goal& goal, const TrainSettings* training = nullptr)
-      : model_(model), goal_(goal), training_(training), batches_(training ? training->train_iter : 1) {
+  Program(Model& model, Goal goal, const TrainSettings* training = nullptr)
+      : model_(model), goal_(std::move(goal)), training_(training), batches_(training ? training->train_iter : 1) {
     plan();
     if (model.data_budget == 0 || !model.device.is_gpu()) return;
     if (footprint({this}).bytes() + workspace_allowance(model) > model.room() && give_up_resident_data()) plan();

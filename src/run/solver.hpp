@@ -122,8 +122,9 @@ class Solver {
     }
     require_alike_ranks(*training_, settings_, first);
     Program::load(tests_ ? std::vector{training_.get(), testing_.get()} : std::vector{training_.get()});
-    for (auto& readout : readouts_) readout.emplace(training_->graph(), std::vector<const Value*>{progress_of(model_)});
-    if (tests_) test_readout_.emplace(testing_->graph(), std::vector<const Value*>{});
+    for (auto& readout : readouts_)
+      readout = std::make_unique<Readout>(training_->graph(), std::vector<const Value*>{progress_of(model_)});
+    if (tests_) test_readout_ = std::make_unique<Readout>(testing_->graph(), std::vector<const Value*>{});
     trust_loaded_statistics(model_);
     send(model_.device, *model_.loss_scale(), guard().starting_scale());
     send(model_.device, *progress_of(model_), Progress{.iteration = first});
@@ -179,7 +180,7 @@ class Solver {
 
     const auto began = std::chrono::steady_clock::now();
     settings_.debug_mode ? print_steps(*training_) : training_->run(next - iteration);
-    Readout& readout = *readouts_[sent_ && sent_->readout == &*readouts_[0]];
+    Readout& readout = *readouts_[sent_ && sent_->readout == readouts_[0].get()];
     readout.request();
     catch_up();
     sent_ = {next - 1, &readout};
@@ -254,8 +255,8 @@ class Solver {
   bool tests_ = false;
   std::unique_ptr<Program> training_;
   std::unique_ptr<Program> testing_;
-  std::array<std::optional<Readout>, 2> readouts_;
-  std::optional<Readout> test_readout_;
+  std::array<std::unique_ptr<Readout>, 2> readouts_;
+  std::unique_ptr<Readout> test_readout_;
   std::optional<Sent> sent_;
   Progress progress_;
   Index first_ = 0;
