@@ -8699,16 +8699,16 @@ class Unfolding {
     packs_ = static_cast<int>(batch->packs().columns);
     const Grid grid{batch->shape.items() * strips_.positions, packs_};
     Value* table = steps.graph.table(sources());
-    const auto add = [&]<Element kType>() {
-      steps.each<run<kType>>(grid, *this, table, picks, clock, items, mapped, mean, batch, complaint);
+    const auto add = [&]<class T>() {
+      steps.each<run<T>>(grid, *this, table, picks, clock, items, mapped, mean, batch, complaint);
     };
-    gather_.element == Element::UInt8 ? add.operator()<Element::UInt8>()
-    : gather_.element == kCompute     ? add.operator()<kCompute>()
-                                      : add.operator()<kStorage>();
+    gather_.element == Element::UInt8 ? add.operator()<std::uint8_t>()
+    : gather_.element == kCompute     ? add.operator()<ComputeT>()
+                                      : add.operator()<StorageT>();
   }
 
   // A thread takes one pack of several lines.
-  template <Element kType>
+  template <class T>
   static MARVIN_HOST_DEVICE void run(Cell cell, const Unfolding& self, const Sources* table, const Pick* picks,
                                      const Index* clock, const char* items, const char* mapped, const ComputeT* mean,
                                      PackOut batch, Fault bad_value) {
@@ -8722,7 +8722,7 @@ class Unfolding {
     const Sources& sources = table[cell.column];
     const Lanes<int, kLanes> taps = sources.taps;
     const Lanes<int, kLanes> offsets = sources.stored[pick.flip];
-    items = (items ? items : mapped) + greater<Index>(pick.item, 0) * gather.stored_size * kSize<kType>;
+    items = (items ? items : mapped) + greater<Index>(pick.item, 0) * gather.stored_size * Index{sizeof(T)};
 
     const Reach deep = self.reach(pick, out, 0, 0);
     const Reach across = self.reach(pick, out, 2, self.window_.taps.size[0] + self.window_.taps.size[1]);
@@ -8738,9 +8738,10 @@ class Unfolding {
       for (int line = 0; line < kAtOnce; ++line) {
         down[line] = self.reach(pick, {0, {0, out.at[1] + line, 0}}, 1, self.window_.taps.size[0]);
         down[line].taps = pick.item == Pick::kZeros ? 0 : deep.taps | down[line].taps | across.taps;
-        MARVIN_EACH_LANE(lane)
-        values[line][lane] =
-            load_as<ComputeT>(kType, items, has(line, lane) ? static_cast<unsigned>(start(line) + offsets[lane]) : 0U);
+        MARVIN_EACH_LANE(lane) {
+          const unsigned at = has(line, lane) ? start(line) + offsets[lane] : 0;
+          values[line][lane] = static_cast<ComputeT>(load_unaligned<T>(items, at));
+        }
       }
       if (mean) {
         const Lanes<int, kLanes> mean_offsets = gather.mean_is_cropped ? sources.cropped : offsets;
@@ -8766,9 +8767,6 @@ class Unfolding {
  private:
   static constexpr int kMostLines = 16;
   static constexpr int kAtOnce = 2;  // Lines whose loads overlap.
-
-  template <Element kType>
-  static constexpr Index kSize = about(kType).size;
 
   // Along one axis: where a window starts, and the bits of its taps that are inside both the crop and the item.
   struct Reach {
@@ -13611,8 +13609,8 @@ class Program {
  public:
   // With `training`, an iteration is train_iter batches and an update. Otherwise it is one batch.
   // It may set the model's data_budget to 0, and programs that were planned before but not loaded are then void.
-  Program(Model& model, const Goal& goal, const TrainSettings* training = nullptr)
-      : model_(model), goal_(goal), training_(training), batches_(training ? training->train_iter : 1) {
+  Program(Model& model, Goal goal, const TrainSettings* training = nullptr)
+      : model_(model), goal_(std::move(goal)), training_(training), batches_(training ? training->train_iter : 1) {
     plan();
     if (model.data_budget == 0 || !model.device.is_gpu()) return;
     if (footprint({this}).bytes() + workspace_allowance(model) > model.room() && give_up_resident_data()) plan();
@@ -15862,8 +15860,9 @@ class Solver {
     }
     require_alike_ranks(*training_, settings_, first);
     Program::load(tests_ ? std::vector{training_.get(), testing_.get()} : std::vector{training_.get()});
-    for (auto& readout : readouts_) readout.emplace(training_->graph(), std::vector<const Value*>{progress_of(model_)});
-    if (tests_) test_readout_.emplace(testing_->graph(), std::vector<const Value*>{});
+    for (auto& readout : readouts_)
+      readout = std::make_unique<Readout>(training_->graph(), std::vector<const Value*>{progress_of(model_)});
+    if (tests_) test_readout_ = std::make_unique<Readout>(testing_->graph(), std::vector<const Value*>{});
     trust_loaded_statistics(model_);
     send(model_.device, *model_.loss_scale(), guard().starting_scale());
     send(model_.device, *progress_of(model_), Progress{.iteration = first});
@@ -15919,7 +15918,7 @@ class Solver {
 
     const auto began = std::chrono::steady_clock::now();
     settings_.debug_mode ? print_steps(*training_) : training_->run(next - iteration);
-    Readout& readout = *readouts_[sent_ && sent_->readout == &*readouts_[0]];
+    Readout& readout = *readouts_[sent_ && sent_->readout == readouts_[0].get()];
     readout.request();
     catch_up();
     sent_ = {next - 1, &readout};
@@ -15994,8 +15993,8 @@ class Solver {
   bool tests_ = false;
   std::unique_ptr<Program> training_;
   std::unique_ptr<Program> testing_;
-  std::array<std::optional<Readout>, 2> readouts_;
-  std::optional<Readout> test_readout_;
+  std::array<std::unique_ptr<Readout>, 2> readouts_;
+  std::unique_ptr<Readout> test_readout_;
   std::optional<Sent> sent_;
   Progress progress_;
   Index first_ = 0;
