@@ -208,6 +208,7 @@ add "-I$checkout" "-I${cudnn[0]}" "-I${cublas[0]}"
 
 # The old-style DT_RPATH is searched before LD_LIBRARY_PATH; DT_RUNPATH comes after it.
 add "$linker--disable-new-dtags,--no-as-needed"
+add "$linker--allow-shlib-undefined" # conda's linker cannot see the system's zlib, which cuDNN loads.
 for lib in "${cudnn[1]}" "${cublas[1]}" "${nccl[@]:1}"; do
   add "-L$lib"
   [[ $lib != *' '* ]] || lib=$quote$lib$quote

@@ -47,7 +47,7 @@ build_and_run() {
   [[ $archs != syntax ]] || target=(--arch 90 -c --fdevice-syntax-only -Xcompiler=-fsyntax-only)
   from_pip "$wheel-$cudnn" --no-deps "$wheel==$cudnn.*" &&
     from_pip "$nccl" --no-deps "$nccl==2.28.*" &&
-    from_conda "g++-$gcc" "gxx=$gcc" zlib &&
+    from_conda "g++-$gcc" "gxx=$gcc" &&
     CUDA_HOME=$home PYTHONPATH=$folder/$nccl ./compile.sh --cudnn "$folder/$wheel-$cudnn/nvidia/cudnn" \
       -ccbin "$folder/g++-$gcc/bin/g++" --precision "$precision" "${target[@]}" \
       -Werror all-warnings -Xcompiler=-Wall,-Wextra,-Werror -o "$program" || return
