@@ -114,9 +114,13 @@ class Probe:
     def train_once(self, marvin: Marvin, *flags: str, weights: Tensors | None = None) -> tuple[float, Tensors]:
         """The total loss in the Training phase, and its gradient for each parameter."""
         weights = weights or self.weights
-        rate = self._small_rate(flags, weights) if marvin.precision == "half" else RATE
         marvin.write_weights(weights, "start.marvin")
-        trained = marvin.train("start.marvin", *SEED, "--set", f"train.base_lr={rate}", *flags)
+        rate, result = RATE, marvin.attempt("train", "net.json", "start.marvin", *SEED, *flags)
+        if marvin.precision == "half" and "diverged" in result.err:
+            rate = self._small_rate(flags, weights)
+            result = marvin.attempt("train", "net.json", "start.marvin", *SEED, f"--set=train.base_lr={rate}", *flags)
+        result.succeeded()
+        trained = marvin.read_weights("out.marvin")
         factors = {layer["name"]: layer.get("loss_weight", 1) for layer in self.case.layers}
         rows = [row for row in marvin.log("train") if row["iteration"] == "0"]
         total = sum(float(row["loss"]) * factors.get(row["layer"], 1) for row in rows)
