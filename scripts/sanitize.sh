@@ -13,8 +13,7 @@ command -v compute-sanitizer >/dev/null || {
 }
 
 # The libraries say that they cannot do something by a failing call, which is no finding.
-# It counts barriers by the instructions that set them up, but one instruction sets up all of ours.
-options="--error-exitcode 9 --print-limit 5 --report-api-errors no --kernel-name kns=marvin --num-cuda-barriers 32"
+options="--error-exitcode 9 --print-limit 5 --report-api-errors no --kernel-name kns=marvin"
 tools=()
 for tool in memcheck racecheck initcheck; do
   tools+=(--under "timeout -s KILL ${SANITIZE_SECONDS:-600} compute-sanitizer --tool $tool $options")
