@@ -3,159 +3,163 @@
 // Generated from src/ by scripts/merge.py. To change Marvin itself, edit the parts there and merge again.
 //
 // Contents
-//   base/config.hpp                  The release, and the words that all other parts share.
-//   base/text.hpp                    Building messages, and matching the names that people type.
-//   base/error.hpp                   The one exception type.
-//   base/environment.hpp             Reading environment variables.
-//   base/shape.hpp                   Tensor shapes: items, channels, then any spatial axes.
-//   io/element.hpp                   The element types of tensors, and conversion among them.
-//   io/record.hpp                    A tensor as it lies in a file, and a cursor for reading headers that may be cut or corrupt.
-//   device/device.hpp                The processor that a net runs on, and its memory.
-//   device/ranks.hpp                 The processes that train one net together, a GPU each, and the one thing that they do together: add up.
-//   io/file.hpp                      Reading a file by mapping it, and replacing one so that it is always whole.
-//   io/json.hpp                      JSON as people write net files: with comments, and with commas missing or to spare.
-//   io/npy.hpp                       NumPy's .npy format.
-//   io/tensor_file.hpp               Marvin's .tensor and .marvin files: records laid end to end. An .npy file serves wherever they do.
-//   net/attributes.hpp               The keys of a layer or a block. One list of them drives reading, checking and the reference page.
-//   net/options.hpp                  What a caller may choose beyond the net file, and where a run's messages go.
-//   base/threads.hpp                 One pool of worker threads, for loops on the host.
-//   device/precision.hpp             The pair of number types that -DDATATYPE picks.
-//   device/views.hpp                 How kernels see tensors: one number at a time, or in packs of eight channels.
-//   device/launch.hpp                The three loops that run all arithmetic, on either processor: each cell, each row by a team, and column sums.
-//   graph/value.hpp                  A tensor of a running net: its shape, its layout in memory, and what the planner knows of it.
-//   graph/layer.hpp                  What a layer owes the framework, and the registry of layer types.
-//   net/settings.hpp                 The "train" and "test" blocks of a net file, and the settings that every parameter has.
-//   net/net_file.hpp                 A net file, read and checked as far as that is possible without its data.
-//   graph/fault.hpp                  How a kernel reports bad data, such as a label out of range, without the host waiting for it.
-//   base/random.hpp                  Random numbers without state: each is a function of a seed and a position.
-//   graph/transfer.hpp               Moving whole tensors between files' dense records and the device's layouts.
-//   graph/parameter.hpp              A tensor that a weight file holds, and the fillers that start it.
-//   graph/model.hpp                  All that outlives one plan of a net: the file, the device, the parameters, and the layers' state.
-//   graph/graph.hpp                  The layers of one phase, joined by values that are each written once.
-//   steps/binding.hpp                Joining a kernel function to its arguments. Its parameter types say which values it reads and which it writes.
-//   steps/steps.hpp                  The list of launches that a net boils down to, and the calls with which layers add to it.
-//   layers/activation.hpp            Activation: one function of each number.
-//   layers/epilogue.hpp              Layers that can add a tensor to their result and apply a ReLU to it on its way out.
-//   layers/batch_normalization.hpp   BatchNormalization: each channel to mean 0 and variance 1, then a learned scale and shift.
-//   steps/range_check.hpp            Steps that report numbers which would otherwise be stored as infinity, or reach a file as NaN.
-//   steps/convert.hpp                The layers that the planner adds: conversions between layouts, and copies of responses that are kept.
-//   layers/concat.hpp                Concat: joins its inputs along the channels.
-//   steps/rearrange.hpp              Weights moved into another arrangement by a table, with the gradient moved back.
-//   convolution/window.hpp           The geometry of a sliding window. One and two spatial axes are three with leading axes of size 1.
-//   convolution/problem.hpp          A convolution to be computed. A matrix product is one whose window is a single cell.
-//   convolution/reference.hpp        Convolution straight from its definition: the judge of every GPU plan, and the last resort when none exists.
-//   convolution/cpu.hpp              Convolution on the CPU: patches of the input, a tile at a time, times the filters.
-//   convolution/cublas.hpp           Plans from cuBLASLt, for problems that are plain matrix products.
-//   convolution/cudnn_backend.hpp    A small owner for the descriptors of cuDNN's backend API, and a pool of handles.
-//   convolution/cudnn_faults.hpp     What is known to be wrong with a cuDNN: a library that does not suit this build, and engines that must not be used.
-//   convolution/cudnn.hpp            Plans from cuDNN: a problem as an operation graph, and the engines that its heuristics offer for it.
-//   convolution/depthwise.hpp        The input's gradient in a depthwise convolution of stride 2, where cuDNN is six times off the speed of memory.
-//   device/maximum.hpp               The arithmetic of max pooling: which tap of a window holds the maximum, and the gradient that follows from that.
-//   convolution/hopper.hpp           Hopper's warpgroup matrix instructions, which read both factors straight from shared memory.
-//   convolution/patch.hpp            The part of a tensor that a tile of 8 by 8 positions reads, laid out in shared memory for the tensor cores.
-//   convolution/direct_kernel.hpp    Our own convolution for Hopper, for layers with few channels, where cuDNN reads the input again for every tap.
-//   convolution/direct.hpp           Plans that run the direct kernel: for the output, the gradient of the input, and some transposed convolutions.
-//   convolution/direct_filter.hpp    The filter gradient of a layer with few channels, on Hopper. Each block keeps a part of the gradient in registers
-//   convolution/plan_cache.hpp       The plans that won, on disk, one small file each. It is only a cache: any trouble with it means timing again.
-//   convolution/small.hpp            Products so small that their time is that of a few trips to memory, on Hopper. Warps share out the terms of a tile
-//   device/cuda_graph.hpp            Recording GPU work once, with exactly the dependencies that it has, to replay it with one call.
-//   convolution/trial.hpp            Random operands on which the plans for one problem are timed, and checked against the definition.
-//   convolution/unfolded.hpp         A convolution as one matrix product, with each window written out as a row. That costs a pass over a larger tensor,
-//   convolution/tuner.hpp            Choosing a plan for each problem: from the cache, or else by timing what every engine proposes.
-//   steps/convolve.hpp               Convolutions and matrix products as steps. How each is computed is settled after all are known.
-//   layers/linear.hpp                What Convolution, Deconvolution and InnerProduct share: one product, a bias, and whatever rewrites fuse into it.
-//   layers/convolution.hpp           Convolution, and Deconvolution, which is its transpose.
-//   steps/strided.hpp                Copying a block of a tensor, its axes in any order, into a tensor of its own. Either may have any layout.
-//   layers/data_stream.hpp           Batches that are not on the device: read ahead on worker threads into pinned memory, and copied across meanwhile.
-//   layers/data_column.hpp           All the items of one output of a data layer, and where the device finds them.
-//   layers/data_axes.hpp             Which axis of a file holds the channels. People save grey images without one, and colour images with it last.
-//   layers/data_order.hpp            Which items make up a batch, and how each is cropped and flipped. A function of the batch's number alone.
-//   layers/data_gather.hpp           From stored items to a batch: choosing, cropping, flipping, subtracting the mean and scaling, in one pass.
-//   layers/data_settings.hpp         The keys that say how a data layer turns stored items into a batch.
-//   layers/data_unfold.hpp           From channel-first items to a packed batch in which the cells of a whole window are the channels of each position.
-//   layers/data.hpp                  What every layer with a data set shares. One of them only has to say what its items are.
-//   layers/data_origin.hpp           Tracing labels and boxes back to their file, so that a complaint about them can name it.
-//   layers/crop.hpp                  Crop, which takes the same block of every item, and ROI, which reads where each item's block starts.
-//   layers/dropout.hpp               Dropout: in training, zeroes numbers at random and scales up the rest.
-//   layers/elementwise.hpp           ElementWise: arithmetic among tensors. Axes of size 1 are broadcast.
-//   layers/file_data.hpp             MemoryData and DiskData: items from tensor files. They differ only in how a pass over the data ends.
-//   layers/fixed_data.hpp            Tensor and Constant: the same exact values in every batch. They are no data set, so they never end a test.
-//   layers/group_normalization.hpp   GroupNormalization: each item's groups of channels get zero mean and unit variance, then a learned scale and shift.
-//   layers/image_data.hpp            ImageData: photos that OpenCV decodes on worker threads. Without MARVIN_OPENCV it only says how to get that.
-//   layers/inner_product.hpp         InnerProduct: every output from the whole item.
-//   layers/softmax.hpp               Softmax over the channels of each item and position.
-//   layers/loss_rows.hpp             What every kind of loss does alike: a team works on a row, writes its gradient and leaves a score, and the scores
-//   layers/loss_settings.hpp         The keys and inputs of a Loss layer, as each family of losses sees them.
-//   layers/loss_classes.hpp          The multinomial and hinge losses: one class for each item and position.
-//   layers/loss_contrastive.hpp      The contrastive loss: draws similar pairs of items together, and pushes the others a margin apart.
-//   layers/loss_dice.hpp             The Dice loss: how little each class's probabilities overlap its labels, however rare the class is.
-//   layers/loss_pointwise.hpp        Losses that compare each number with its own target.
-//   layers/loss.hpp                  Loss: what training lowers and testing reports.
-//   layers/lrn.hpp                   LRN: each number divided by a power of the sum of squares of its neighbours across channels.
-//   layers/lstm_cell.hpp             The arithmetic of an LSTM. A thread takes one unit of one stream through one time step, or through all.
-//   layers/lstm_resident.hpp         A small LSTM's whole sequence in one launch, on Hopper. Streams do not depend on each other, so a block takes a few
-//   layers/lstm.hpp                  LSTM: only the recurrent product is made step by step. Every other one covers all steps at once.
-//   layers/permute.hpp               Permute: puts the axes in another order.
-//   layers/placeholder_data.hpp      PlaceHolderData: a batch that a host program writes, or else a data set that --input or --shape supplies.
-//   layers/pooling_tiles.hpp         Max pooling over overlapping 3 by 3 windows. A thread takes a tile of them, so that it reads each cell once.
-//   layers/pooling_window.hpp        The cells of a pooling window, and the windows of a cell.
-//   layers/pooling_max.hpp           Max pooling. Forward notes where each maximum came from, so backward never reads the large input.
-//   layers/pooling.hpp               Pooling: the maximum or the mean of each window.
-//   layers/reshape.hpp               Reshape: the same numbers in the same order, under another shape.
-//   layers/roi_pooling.hpp           ROIPooling: max-pools boxes of any size to one size.
-//   layers/sequence_generation.hpp   SequenceGeneration: feeds a net the symbol that it has just found likeliest, and prints the text.
-//   layers/slice.hpp                 Slice: cuts one input into consecutive parts.
-//   layers/upsample.hpp              Upsample: enlarges the spatial axes by whole factors.
-//   graph/weights.hpp                Filling, loading and saving the parameters of a net.
-//   graph/build.hpp                  From a net file to the graph of one phase, with only the layers and data that are needed.
-//   plan/arena.hpp                   Places every short-lived value in one block of memory, reusing the space of those that are dead.
-//   plan/footprint.hpp               Whether a net fits in its device's memory, and what to tell its user when it does not.
-//   plan/hazards.hpp                 Which earlier steps each step must wait for, judged by the bytes that they touch. All others may run beside it.
-//   rewrites/fuse_epilogue.hpp       A sum and a ReLU join the epilogue of the layer before them, and a Dropout that does nothing goes.
-//   rewrites/fold_normalization.hpp  In testing, a BatchNormalization with running statistics becomes part of the weights and bias before it.
-//   rewrites/fuse_lrn.hpp            The usual LRN is computed by the max pooling after it, as that reads its cells.
-//   rewrites/narrow_data.hpp         A batch that every reader narrows anyway is gathered as StorageT.
-//   rewrites/split_concat.hpp        A convolution of two joined tensors is the sum of a convolution of each. Where its output is narrower than they
-//   rewrites/split_groups.hpp        cuDNN runs two groups much slower than two convolutions, even with the copies that part and join their channels.
-//   rewrites/unfold_stem.hpp         A first convolution on very few channels would multiply mostly padding. Gathering neighbouring cells into the
-//   rewrites/rewrites.hpp            The order of the rewrites. A net gives the same results, within rounding, with all of them off.
-//   steps/update_exchange.hpp        The steps that add up the losses and gradients of all ranks. Each waits only for its own, so backward runs on.
-//   steps/update_rule.hpp            The arithmetic of the solvers, for one weight.
-//   steps/update.hpp                 The steps that end an iteration: look at all gradients, decide, and update every parameter.
-//   run/program.hpp                  One phase of a net, planned down to its launches, and the means to run it.
-//   run/debug.hpp                    Looking at the numbers that each step writes: for debug_mode, and to name the layer where a run went wrong.
-//   run/readings.hpp                 The losses and accuracies of a program, brought to the host without stopping the device.
-//   run/tester.hpp                   One pass over a data set: scoring it, and writing responses to files.
-//   run/top_activations.hpp          The patches of the data that excite chosen channels most.
-//   cli/terminal.hpp                 The command line's console: results on standard output; notices, and a progress bar, on standard error.
-//   cli/arguments.hpp                The operands and options of one command.
-//   cli/activate_command.hpp         marvin activate.
-//   cli/cut_files.hpp                Reading a mapped file past its end raises SIGBUS, which would end the program without a word.
-//   cli/doctor_command.hpp           marvin doctor: what this build has and finds, whether it computes correctly, and what to fix.
-//   cli/label_shapes.hpp             With --shape, the labels that were left out get the shapes that their losses need.
-//   cli/layers_command.hpp           marvin layers: the reference page, or the same as JSON, from the layers' own attribute lists.
-//   cli/net_json.hpp                 A phase of a net as JSON, with every default and shape filled in, so that other programs need no parser of net files.
-//   cli/info_command.hpp             marvin info: a net's shapes, parameters, FLOPs and memory, or the records of a file. Nothing is allocated or run.
-//   run/state_file.hpp               The file beside a snapshot's weights that holds the rest of a run. docs/formats.md gives its records.
-//   run/run_state.hpp                All of a run but its weights: taking it from a model as records, and putting it back.
-//   run/divergence.hpp               Dry passes of training, which find the starting loss scale and keep diverged weights out of every file.
-//   run/sharing.hpp                  How the ranks share out the batches of training, and those of its tests.
-//   run/snapshot.hpp                 The snapshots under one path: writing them while training goes on, and finding the one to resume from.
-//   run/starting_weights.hpp         What it means for training that some parameters come from files and others from their fillers.
-//   run/training_log.hpp             The CSV log of a training run.
-//   run/solver.hpp                   Solver: the training loop.
-//   device/nccl.hpp                  Ranks that add up through NCCL. They find each other by NCCL's own environment variables.
-//   cli/launchers.hpp                What torchrun, mpirun and srun tell a process about its place in a job, and what NCCL must be told in turn.
-//   cli/other_ranks.hpp              The processes that rank 0 starts for a list of GPUs, and a thread that ends a rank when the others are lost.
-//   cli/job.hpp                      Makes this process one rank of a training job, if a launcher or a list of GPUs asks for several.
-//   cli/run_commands.hpp             marvin train, test and extract.
-//   cli/time_command.hpp             marvin time: how long an iteration takes, and each step against the least that it could take.
-//   cli/command_line.hpp             The whole command line, as a function, so that a program with layers of its own has it too.
-//   embed/helpers.hpp                The small names that programs written for the original Marvin use beside Net and Solver.
-//   embed/net_program.hpp            The program of a Net, which may be a global, and may have others beside it on other threads.
-//   embed/handover.hpp               The response of a data layer that has data of its own, which a host program may either read or write.
-//   embed/response.hpp               Response: a named tensor of a net, as a host program reads and writes it.
-//   embed/net.hpp                    Net: running a net from a host program.
+//   base/config.hpp                       The release, and the words that all other parts share.
+//   base/text.hpp                         Building messages, and matching the names that people type.
+//   base/error.hpp                        The one exception type.
+//   base/environment.hpp                  Reading environment variables.
+//   base/shape.hpp                        Tensor shapes: items, channels, then any spatial axes.
+//   io/element.hpp                        The element types of tensors, and conversion among them.
+//   io/record.hpp                         A tensor as it lies in a file, and a cursor for reading headers that may be cut or corrupt.
+//   device/device.hpp                     The processor that a net runs on, and its memory.
+//   device/ranks.hpp                      The processes that train one net together, a GPU each, and the one thing that they do together: add up.
+//   io/file.hpp                           Reading a file by mapping it, and replacing one so that it is always whole.
+//   io/json.hpp                           JSON as people write net files: with comments, and with commas missing or to spare.
+//   io/npy.hpp                            NumPy's .npy format.
+//   io/tensor_file.hpp                    Marvin's .tensor and .marvin files: records laid end to end. An .npy file serves wherever they do.
+//   net/attributes.hpp                    The keys of a layer or a block. One list of them drives reading, checking and the reference page.
+//   net/options.hpp                       What a caller may choose beyond the net file, and where a run's messages go.
+//   base/threads.hpp                      One pool of worker threads, for loops on the host.
+//   device/precision.hpp                  The pair of number types that -DDATATYPE picks.
+//   device/views.hpp                      How kernels see tensors: one number at a time, or in packs of eight channels.
+//   device/launch.hpp                     The three loops that run all arithmetic, on either processor: each cell, each row by a team, and column sums.
+//   graph/value.hpp                       A tensor of a running net: its shape, its layout in memory, and what the planner knows of it.
+//   graph/layer.hpp                       What a layer owes the framework, and the registry of layer types.
+//   net/settings.hpp                      The "train" and "test" blocks of a net file, and the settings that every parameter has.
+//   net/net_file.hpp                      A net file, read and checked as far as that is possible without its data.
+//   graph/fault.hpp                       How a kernel reports bad data, such as a label out of range, without the host waiting for it.
+//   base/random.hpp                       Random numbers without state: each is a function of a seed and a position.
+//   graph/transfer.hpp                    Moving whole tensors between files' dense records and the device's layouts.
+//   graph/parameter.hpp                   A tensor that a weight file holds, and the fillers that start it.
+//   graph/model.hpp                       All that outlives one plan of a net: the file, the device, the parameters, and the layers' state.
+//   graph/graph.hpp                       The layers of one phase, joined by values that are each written once.
+//   steps/binding.hpp                     Joining a kernel function to its arguments. Its parameter types say which values it reads and which it writes.
+//   steps/steps.hpp                       The list of launches that a net boils down to, and the calls with which layers add to it.
+//   layers/activation.hpp                 Activation: one function of each number.
+//   layers/epilogue.hpp                   Layers that can add a tensor to their result and apply a ReLU to it on its way out.
+//   layers/batch_normalization.hpp        BatchNormalization: each channel to mean 0 and variance 1, then a learned scale and shift.
+//   steps/range_check.hpp                 Steps that report numbers which would otherwise be stored as infinity, or reach a file as NaN.
+//   steps/convert.hpp                     The layers that the planner adds: conversions between layouts, and copies of responses that are kept.
+//   layers/concat.hpp                     Concat: joins its inputs along the channels.
+//   steps/rearrange.hpp                   Weights moved into another arrangement by a table, with the gradient moved back.
+//   convolution/window.hpp                The geometry of a sliding window. One and two spatial axes are three with leading axes of size 1.
+//   convolution/problem.hpp               A convolution to be computed. A matrix product is one whose window is a single cell.
+//   convolution/reference.hpp             Convolution straight from its definition: the judge of every GPU plan, and the last resort when none exists.
+//   convolution/cpu.hpp                   Convolution on the CPU: patches of the input, a tile at a time, times the filters.
+//   convolution/cublas.hpp                Plans from cuBLASLt, for problems that are plain matrix products.
+//   convolution/cudnn_backend.hpp         A small owner for the descriptors of cuDNN's backend API, and a pool of handles.
+//   convolution/cudnn_faults.hpp          What is known to be wrong with a cuDNN: a library that does not suit this build, and engines that must not be used.
+//   convolution/cudnn.hpp                 Plans from cuDNN: a problem as an operation graph, and the engines that its heuristics offer for it.
+//   convolution/depthwise.hpp             The input's gradient in a depthwise convolution of stride 2, where cuDNN is six times off the speed of memory.
+//   device/maximum.hpp                    The arithmetic of max pooling: which tap of a window holds the maximum, and the gradient that follows from that.
+//   convolution/hopper.hpp                Hopper's warpgroup matrix instructions, which read both factors straight from shared memory.
+//   convolution/patch.hpp                 The part of a tensor that a tile of 8 by 8 positions reads, laid out in shared memory for the tensor cores.
+//   convolution/direct_launch.hpp         What a launch of the direct kernel is told.
+//   convolution/direct_weights.hpp        Brings the direct kernel's filters into shared memory, in the order that the tensor cores read them.
+//   convolution/direct_writer.hpp         From the direct kernel's sums to memory, through the epilogue and any pooling.
+//   convolution/direct_kernel.hpp         Our own convolution for Hopper, for layers with few channels, where cuDNN reads the input again for every tap.
+//   convolution/direct.hpp                Plans that run the direct kernel: for the output, the gradient of the input, and some transposed convolutions.
+//   convolution/direct_filter_kernel.hpp  The filter gradient of a layer with few channels, on Hopper. Each block keeps a part of the gradient in registers
+//   convolution/direct_filter.hpp         Plans that run the direct filter kernel, and then add up its blocks.
+//   convolution/plan_cache.hpp            The plans that won, on disk, one small file each. It is only a cache: any trouble with it means timing again.
+//   convolution/small.hpp                 Products so small that their time is that of a few trips to memory, on Hopper. Warps share out the terms of a tile
+//   device/cuda_graph.hpp                 Recording GPU work once, with exactly the dependencies that it has, to replay it with one call.
+//   convolution/trial.hpp                 Random operands on which the plans for one problem are timed, and checked against the definition.
+//   convolution/unfolded.hpp              A convolution as one matrix product, with each window written out as a row. That costs a pass over a larger tensor,
+//   convolution/tuner.hpp                 Choosing a plan for each problem: from the cache, or else by timing what every engine proposes.
+//   steps/convolve.hpp                    Convolutions and matrix products as steps. How each is computed is settled after all are known.
+//   layers/linear.hpp                     What Convolution, Deconvolution and InnerProduct share: one product, a bias, and whatever rewrites fuse into it.
+//   layers/convolution.hpp                Convolution, and Deconvolution, which is its transpose.
+//   steps/strided.hpp                     Copying a block of a tensor, its axes in any order, into a tensor of its own. Either may have any layout.
+//   layers/data_stream.hpp                Batches that are not on the device: read ahead on worker threads into pinned memory, and copied across meanwhile.
+//   layers/data_column.hpp                All the items of one output of a data layer, and where the device finds them.
+//   layers/data_axes.hpp                  Which axis of a file holds the channels. People save grey images without one, and colour images with it last.
+//   layers/data_order.hpp                 Which items make up a batch, and how each is cropped and flipped. A function of the batch's number alone.
+//   layers/data_gather.hpp                From stored items to a batch: choosing, cropping, flipping, subtracting the mean and scaling, in one pass.
+//   layers/data_settings.hpp              The keys that say how a data layer turns stored items into a batch.
+//   layers/data_unfold.hpp                From channel-first items to a packed batch in which the cells of a whole window are the channels of each position.
+//   layers/data.hpp                       What every layer with a data set shares. One of them only has to say what its items are.
+//   layers/data_origin.hpp                Tracing labels and boxes back to their file, so that a complaint about them can name it.
+//   layers/crop.hpp                       Crop, which takes the same block of every item, and ROI, which reads where each item's block starts.
+//   layers/dropout.hpp                    Dropout: in training, zeroes numbers at random and scales up the rest.
+//   layers/elementwise.hpp                ElementWise: arithmetic among tensors. Axes of size 1 are broadcast.
+//   layers/file_data.hpp                  MemoryData and DiskData: items from tensor files. They differ only in how a pass over the data ends.
+//   layers/fixed_data.hpp                 Tensor and Constant: the same exact values in every batch. They are no data set, so they never end a test.
+//   layers/group_normalization.hpp        GroupNormalization: each item's groups of channels get zero mean and unit variance, then a learned scale and shift.
+//   layers/image_data.hpp                 ImageData: photos that OpenCV decodes on worker threads. Without MARVIN_OPENCV it only says how to get that.
+//   layers/inner_product.hpp              InnerProduct: every output from the whole item.
+//   layers/softmax.hpp                    Softmax over the channels of each item and position.
+//   layers/loss_rows.hpp                  What every kind of loss does alike: a team works on a row, writes its gradient and leaves a score, and the scores
+//   layers/loss_settings.hpp              The keys and inputs of a Loss layer, as each family of losses sees them.
+//   layers/loss_classes.hpp               The multinomial and hinge losses: one class for each item and position.
+//   layers/loss_contrastive.hpp           The contrastive loss: draws similar pairs of items together, and pushes the others a margin apart.
+//   layers/loss_dice.hpp                  The Dice loss: how little each class's probabilities overlap its labels, however rare the class is.
+//   layers/loss_pointwise.hpp             Losses that compare each number with its own target.
+//   layers/loss.hpp                       Loss: what training lowers and testing reports.
+//   layers/lrn.hpp                        LRN: each number divided by a power of the sum of squares of its neighbours across channels.
+//   layers/lstm_cell.hpp                  The arithmetic of an LSTM. A thread takes one unit of one stream through one time step, or through all.
+//   layers/lstm_resident.hpp              A small LSTM's whole sequence in one launch, on Hopper. Streams do not depend on each other, so a block takes a few
+//   layers/lstm.hpp                       LSTM: only the recurrent product is made step by step. Every other one covers all steps at once.
+//   layers/permute.hpp                    Permute: puts the axes in another order.
+//   layers/placeholder_data.hpp           PlaceHolderData: a batch that a host program writes, or else a data set that --input or --shape supplies.
+//   layers/pooling_tiles.hpp              Max pooling over overlapping 3 by 3 windows. A thread takes a tile of them, so that it reads each cell once.
+//   layers/pooling_window.hpp             The cells of a pooling window, and the windows of a cell.
+//   layers/pooling_max.hpp                Max pooling. Forward notes where each maximum came from, so backward never reads the large input.
+//   layers/pooling.hpp                    Pooling: the maximum or the mean of each window.
+//   layers/reshape.hpp                    Reshape: the same numbers in the same order, under another shape.
+//   layers/roi_pooling.hpp                ROIPooling: max-pools boxes of any size to one size.
+//   layers/sequence_generation.hpp        SequenceGeneration: feeds a net the symbol that it has just found likeliest, and prints the text.
+//   layers/slice.hpp                      Slice: cuts one input into consecutive parts.
+//   layers/upsample.hpp                   Upsample: enlarges the spatial axes by whole factors.
+//   graph/weights.hpp                     Filling, loading and saving the parameters of a net.
+//   graph/build.hpp                       From a net file to the graph of one phase, with only the layers and data that are needed.
+//   plan/arena.hpp                        Places every short-lived value in one block of memory, reusing the space of those that are dead.
+//   plan/footprint.hpp                    Whether a net fits in its device's memory, and what to tell its user when it does not.
+//   plan/hazards.hpp                      Which earlier steps each step must wait for, judged by the bytes that they touch. All others may run beside it.
+//   rewrites/fuse_epilogue.hpp            A sum and a ReLU join the epilogue of the layer before them, and a Dropout that does nothing goes.
+//   rewrites/fold_normalization.hpp       In testing, a BatchNormalization with running statistics becomes part of the weights and bias before it.
+//   rewrites/fuse_lrn.hpp                 The usual LRN is computed by the max pooling after it, as that reads its cells.
+//   rewrites/narrow_data.hpp              A batch that every reader narrows anyway is gathered as StorageT.
+//   rewrites/split_concat.hpp             A convolution of two joined tensors is the sum of a convolution of each. Where its output is narrower than they
+//   rewrites/split_groups.hpp             cuDNN runs two groups much slower than two convolutions, even with the copies that part and join their channels.
+//   rewrites/unfold_stem.hpp              A first convolution on very few channels would multiply mostly padding. Gathering neighbouring cells into the
+//   rewrites/rewrites.hpp                 The order of the rewrites. A net gives the same results, within rounding, with all of them off.
+//   steps/update_exchange.hpp             The steps that add up the losses and gradients of all ranks. Each waits only for its own, so backward runs on.
+//   steps/update_rule.hpp                 The arithmetic of the solvers, for one weight.
+//   steps/update.hpp                      The steps that end an iteration: look at all gradients, decide, and update every parameter.
+//   run/program.hpp                       One phase of a net, planned down to its launches, and the means to run it.
+//   run/debug.hpp                         Looking at the numbers that each step writes: for debug_mode, and to name the layer where a run went wrong.
+//   run/readings.hpp                      The losses and accuracies of a program, brought to the host without stopping the device.
+//   run/tester.hpp                        One pass over a data set: scoring it, and writing responses to files.
+//   run/top_activations.hpp               The patches of the data that excite chosen channels most.
+//   cli/terminal.hpp                      The command line's console: results on standard output; notices, and a progress bar, on standard error.
+//   cli/arguments.hpp                     The operands and options of one command.
+//   cli/activate_command.hpp              marvin activate.
+//   cli/cut_files.hpp                     Reading a mapped file past its end raises SIGBUS, which would end the program without a word.
+//   cli/doctor_command.hpp                marvin doctor: what this build has and finds, whether it computes correctly, and what to fix.
+//   cli/label_shapes.hpp                  With --shape, the labels that were left out get the shapes that their losses need.
+//   cli/layers_command.hpp                marvin layers: the reference page, or the same as JSON, from the layers' own attribute lists.
+//   cli/net_json.hpp                      A phase of a net as JSON, with every default and shape filled in, so that other programs need no parser of net files.
+//   cli/info_command.hpp                  marvin info: a net's shapes, parameters, FLOPs and memory, or the records of a file. Nothing is allocated or run.
+//   run/state_file.hpp                    The file beside a snapshot's weights that holds the rest of a run. docs/formats.md gives its records.
+//   run/run_state.hpp                     All of a run but its weights: taking it from a model as records, and putting it back.
+//   run/divergence.hpp                    Dry passes of training, which find the starting loss scale and keep diverged weights out of every file.
+//   run/sharing.hpp                       How the ranks share out the batches of training, and those of its tests.
+//   run/snapshot.hpp                      The snapshots under one path: writing them while training goes on, and finding the one to resume from.
+//   run/starting_weights.hpp              What it means for training that some parameters come from files and others from their fillers.
+//   run/training_log.hpp                  The CSV log of a training run.
+//   run/solver.hpp                        Solver: the training loop.
+//   device/nccl.hpp                       Ranks that add up through NCCL. They find each other by NCCL's own environment variables.
+//   cli/launchers.hpp                     What torchrun, mpirun and srun tell a process about its place in a job, and what NCCL must be told in turn.
+//   cli/other_ranks.hpp                   The processes that rank 0 starts for a list of GPUs, and a thread that ends a rank when the others are lost.
+//   cli/job.hpp                           Makes this process one rank of a training job, if a launcher or a list of GPUs asks for several.
+//   cli/run_commands.hpp                  marvin train, test and extract.
+//   cli/time_command.hpp                  marvin time: how long an iteration takes, and each step against the least that it could take.
+//   cli/command_line.hpp                  The whole command line, as a function, so that a program with layers of its own has it too.
+//   embed/helpers.hpp                     The small names that programs written for the original Marvin use beside Net and Solver.
+//   embed/net_program.hpp                 The program of a Net, which may be a global, and may have others beside it on other threads.
+//   embed/handover.hpp                    The response of a data layer that has data of its own, which a host program may either read or write.
+//   embed/response.hpp                    Response: a named tensor of a net, as a host program reads and writes it.
+//   embed/net.hpp                         Net: running a net from a host program.
 #pragma once
 
 #include <cublasLt.h>
@@ -6179,10 +6183,8 @@ struct Patch {
 
 }  // namespace marvin::direct
 
-// ==== convolution/direct_kernel.hpp ==================================================================================
-// Our own convolution for Hopper, for layers with few channels, where cuDNN reads the input again for every tap.
-// The filters stay in shared memory. Each warpgroup works through tiles of its own, a slice to a turn, and has a
-// further warp that fetches its patches and works out its addresses.
+// ==== convolution/direct_launch.hpp ==================================================================================
+// What a launch of the direct kernel is told.
 
 namespace marvin::direct {
 
@@ -6242,6 +6244,13 @@ struct Launch {
   int pool_depth;
   WinnersOf<std::uint8_t>* winners;
 };
+
+}  // namespace marvin::direct
+
+// ==== convolution/direct_weights.hpp =================================================================================
+// Brings the direct kernel's filters into shared memory, in the order that the tensor cores read them.
+
+namespace marvin::direct {
 
 #if MARVIN_HAS_WARPGROUPS
 
@@ -6307,6 +6316,17 @@ __device__ void fetch_filters(const Launch& launch, uint4* filters) {
     }
   }
 }
+
+#endif
+
+}  // namespace marvin::direct
+
+// ==== convolution/direct_writer.hpp ==================================================================================
+// From the direct kernel's sums to memory, through the epilogue and any pooling.
+
+namespace marvin::direct {
+
+#if MARVIN_HAS_WARPGROUPS
 
 // Where the result of one turn goes.
 struct alignas(16) Destination {
@@ -6423,6 +6443,19 @@ class Writer {
   Pack bias_[kBlocks];
   Maximum<std::uint8_t> maxima_[kBlocks];
 };
+
+#endif
+
+}  // namespace marvin::direct
+
+// ==== convolution/direct_kernel.hpp ==================================================================================
+// Our own convolution for Hopper, for layers with few channels, where cuDNN reads the input again for every tap.
+// The filters stay in shared memory. Each warpgroup works through tiles of its own, a slice to a turn, and has a
+// further warp that fetches its patches and works out its addresses.
+
+namespace marvin::direct {
+
+#if MARVIN_HAS_WARPGROUPS
 
 template <int kCount, int kWidth>
 __device__ void add_steps(hopper::Sums<kWidth>& sums, const Launch& launch, unsigned patch, unsigned filters,
@@ -6646,7 +6679,7 @@ inline constexpr Engine kEngine = Enumerated<drafts>::named("direct");
 
 }  // namespace marvin::direct
 
-// ==== convolution/direct_filter.hpp ==================================================================================
+// ==== convolution/direct_filter_kernel.hpp ===========================================================================
 // The filter gradient of a layer with few channels, on Hopper. Each block keeps a part of the gradient in registers
 // while it goes through its tiles, and a second kernel adds up the blocks.
 
@@ -6771,6 +6804,17 @@ __global__ void __launch_bounds__(MARVIN_HAS_WARPGROUPS
   }
 #endif
 }
+
+#endif
+
+}  // namespace marvin::direct_filter
+
+// ==== convolution/direct_filter.hpp ==================================================================================
+// Plans that run the direct filter kernel, and then add up its blocks.
+
+namespace marvin::direct_filter {
+
+#ifdef __CUDACC__
 
 struct Variant {
   int columns;  // The filters that a block takes.
@@ -8532,8 +8576,9 @@ struct Gather {
   MARVIN_HOST_DEVICE Pack load(const char* items, Index first, const Run& run) const {
     Pack values;
     const auto load_all = [&](Element type) {
-      MARVIN_EACH_LANE(lane)
-      values[lane] = run.has(lane) ? load_as<ComputeT>(type, items, first + run.start + lane * run.step) : 0;
+      MARVIN_EACH_LANE(lane) {
+        values[lane] = run.has(lane) ? load_as<ComputeT>(type, items, first + run.start + lane * run.step) : 0;
+      }
     };
     element == Element::UInt8   ? load_all(Element::UInt8)
     : element == Element::Float ? load_all(Element::Float)
@@ -8750,8 +8795,9 @@ class Unfolding {
           const auto cropped =
               static_cast<int>(gather.cropped.row({0, {deep.cropped, down[line].cropped, across.cropped}}));
           const int first = gather.mean_is_cropped ? cropped : start(line);
-          MARVIN_EACH_LANE(lane)
-          values[line][lane] -= mean[has(line, lane) ? static_cast<unsigned>(first + mean_offsets[lane]) : 0U];
+          MARVIN_EACH_LANE(lane) {
+            values[line][lane] -= mean[has(line, lane) ? static_cast<unsigned>(first + mean_offsets[lane]) : 0U];
+          }
         }
       }
       MARVIN_UNROLL
@@ -13306,8 +13352,9 @@ struct UpdateRule {
         MARVIN_EACH_LANE(i) u[i] = momentum * (first[i] = momentum * first[i] + rate * g[i]) + rate * g[i];
         break;
       case Kind::AdaGrad:
-        MARVIN_EACH_LANE(i)
-        u[i] = first[i] = momentum * first[i] + rate * g[i] / (std::sqrt(second[i] += g[i] * g[i]) + delta);
+        MARVIN_EACH_LANE(i) {
+          u[i] = first[i] = momentum * first[i] + rate * g[i] / (std::sqrt(second[i] += g[i] * g[i]) + delta);
+        }
         break;
       case Kind::RMSprop:
         MARVIN_EACH_LANE(i) u[i] = rate * g[i] / (std::sqrt(blend(first[i], second_momentum, g[i] * g[i])) + delta);

@@ -70,8 +70,9 @@ struct Gather {
   MARVIN_HOST_DEVICE Pack load(const char* items, Index first, const Run& run) const {
     Pack values;
     const auto load_all = [&](Element type) {
-      MARVIN_EACH_LANE(lane)
-      values[lane] = run.has(lane) ? load_as<ComputeT>(type, items, first + run.start + lane * run.step) : 0;
+      MARVIN_EACH_LANE(lane) {
+        values[lane] = run.has(lane) ? load_as<ComputeT>(type, items, first + run.start + lane * run.step) : 0;
+      }
     };
     element == Element::UInt8   ? load_all(Element::UInt8)
     : element == Element::Float ? load_all(Element::Float)

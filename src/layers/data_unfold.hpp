@@ -91,8 +91,9 @@ class Unfolding {
           const auto cropped =
               static_cast<int>(gather.cropped.row({0, {deep.cropped, down[line].cropped, across.cropped}}));
           const int first = gather.mean_is_cropped ? cropped : start(line);
-          MARVIN_EACH_LANE(lane)
-          values[line][lane] -= mean[has(line, lane) ? static_cast<unsigned>(first + mean_offsets[lane]) : 0U];
+          MARVIN_EACH_LANE(lane) {
+            values[line][lane] -= mean[has(line, lane) ? static_cast<unsigned>(first + mean_offsets[lane]) : 0U];
+          }
         }
       }
       MARVIN_UNROLL

@@ -41,8 +41,9 @@ struct UpdateRule {
         MARVIN_EACH_LANE(i) u[i] = momentum * (first[i] = momentum * first[i] + rate * g[i]) + rate * g[i];
         break;
       case Kind::AdaGrad:
-        MARVIN_EACH_LANE(i)
-        u[i] = first[i] = momentum * first[i] + rate * g[i] / (std::sqrt(second[i] += g[i] * g[i]) + delta);
+        MARVIN_EACH_LANE(i) {
+          u[i] = first[i] = momentum * first[i] + rate * g[i] / (std::sqrt(second[i] += g[i] * g[i]) + delta);
+        }
         break;
       case Kind::RMSprop:
         MARVIN_EACH_LANE(i) u[i] = rate * g[i] / (std::sqrt(blend(first[i], second_momentum, g[i] * g[i])) + delta);
