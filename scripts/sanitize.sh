@@ -3,7 +3,7 @@
 # Trains each net under FOLDER (default: models) at batch 2 on random data: once plainly, which chooses its plans, then
 # under compute-sanitizer's memcheck, racecheck and initcheck at once. Only Marvin's own kernels are instrumented.
 # SANITIZE_SECONDS limits each run (default: 600). racecheck follows the first block of each launch, or all of them with
-# SANITIZE_BLOCKS=all, for which a large net needs tens of gigabytes.
+# SANITIZE_BLOCKS=all, which suits only small nets. The nets take turns, because a large one needs up to 100 GB.
 set -euo pipefail
 checkout=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/..
 
@@ -23,4 +23,4 @@ tools=()
 for tool in memcheck "$racecheck" initcheck; do
   tools+=(--under "timeout -s KILL ${SANITIZE_SECONDS:-600} compute-sanitizer --tool $tool $options")
 done
-exec "$checkout/scripts/run_nets.py" "${1:-$checkout/models}" --batch 2 --jobs "$(nproc)" "${tools[@]}" "${@:2}"
+exec "$checkout/scripts/run_nets.py" "${1:-$checkout/models}" --batch 2 "${tools[@]}" "${@:2}"
