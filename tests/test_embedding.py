@@ -213,6 +213,21 @@ def test_weights_can_be_replaced_between_batches(host, expected):
 
 
 @on_each_device
+def test_a_large_input_is_set_whole_or_not_at_all(host):
+    """Several threads check it, and each `set` reuses the memory from which the one before is uploaded."""
+    marvin, shape = host.reference, (3, 5, 301, 307)
+    marvin.write_net([layer("PlaceHolderData", "", "data", dim=shape), activation("data", "relu")])
+    first, second = np.random.default_rng(0).integers(-999, 999, (2, *shape)).astype(np.float32)
+    marvin.write("first.npy", first)
+    marvin.write("second.npy", second)
+    marvin.write("bad.npy", np.append(first.ravel()[1:], np.float32("nan")).reshape(shape))
+    calls = "set data first.npy; forward; set data second.npy; set data bad.npy; get relu r.npy; get data d.npy"
+    assert_mentions(host.run(f"Malloc; ask relu; {calls}"), "set threw", "cannot hold nan")
+    np.testing.assert_array_equal(marvin.read("r.npy"), np.maximum(first, 0))
+    np.testing.assert_array_equal(marvin.read("d.npy"), second)
+
+
+@on_each_device
 def test_errors_throw_and_the_net_goes_on(host, expected):
     marvin = host.reference
     weights = marvin.read_weights("init.marvin")

@@ -29,24 +29,21 @@ class Response {
     if (numbers.size() != numel())
       fail("response ", quote(name), " is ", value().shape, ", so it takes ", numel(), " numbers, not ",
            numbers.size());
-    const ComputeT largest = kStorage == Element::Half ? 65504 : std::numeric_limits<ComputeT>::max();
-    const auto bad = std::find_if_not(numbers.begin(), numbers.end(), [&](auto x) { return std::abs(x) <= largest; });
-    if (bad != numbers.end())
-      fail("response ", quote(name), " cannot hold ", *bad,
+    const Queue queue{&model_.device};
+    if (!stage(numbers))
+      fail("response ", quote(name), " cannot hold ", *std::find_if_not(numbers.begin(), numbers.end(), can_hold),
            ": it is not finite, or too large for this build's precision");
-    const Device& device = model_.device;
-    device.copy(staging(), numbers.data(), std::ssize(numbers) * sizeof(ComputeT));
-    launch_each({&device}, grid(), UploadKernel{kCompute, staging(), DenseOrder(value()), value().out()});
-    if (buffers_.written) send(device, *buffers_.written, 1);
+    launch_each(queue, grid(), UploadKernel{kCompute, staging(), DenseOrder(value()), value().out()});
+    uploaded_.set(queue);
+    if (buffers_.written) send(model_.device, *buffers_.written, 1);
   }
 
   // Waits for the device, and throws if a kernel has met bad data.
   std::vector<ComputeT> get() {
-    std::vector<ComputeT> numbers(numel());
-    launch_each({&model_.device}, grid(), DownloadKernel{value().in(), DenseOrder(value()), staging()});
-    model_.device.copy(numbers.data(), staging(), std::ssize(numbers) * sizeof(ComputeT));
-    model_.check_faults();
-    return numbers;
+    ComputeT* staged = staging();
+    launch_each({&model_.device}, grid(), DownloadKernel{value().in(), DenseOrder(value()), staged});
+    model_.check_faults();  // This waits.
+    return {staged, staged + numel()};
   }
 
  private:
@@ -55,10 +52,28 @@ class Response {
   const Value& value() const { return *buffers_.open; }
   Grid grid() const { return DenseOrder::grid(value().shape); }
 
-  // The device converts the numbers. Allocating for that on each call would cost as much as a small net.
+  static bool can_hold(ComputeT number) {
+    return std::abs(number) <= (kStorage == Element::Half ? 65504 : std::numeric_limits<ComputeT>::max());
+  }
+
+  // Returns whether the response can hold them all. One thread would take several times as long as a large net.
+  bool stage(std::span<const ComputeT> numbers) {
+    constexpr Index kNumbersPerTask = 1 << 18;
+    ComputeT* staged = staging();
+    uploaded_.wait();
+    std::atomic<bool> all_held = true;
+    parallel_for(std::ssize(numbers), kNumbersPerTask, [&](Index begin, Index end) {
+      int misfits = 0;  // An early exit would keep the loop from being vectorised.
+      for (Index i = begin; i < end; ++i) misfits |= !can_hold(staged[i] = numbers[i]);
+      if (misfits) all_held = false;
+    });
+    return all_held;
+  }
+
+  // The kernels that convert the numbers use this host memory directly. Allocating it costs more than a small net.
   ComputeT* staging() {
     model_.device.select();
-    if (!staging_) staging_ = model_.device.allocate(value().shape.count() * Index{sizeof(ComputeT)});
+    if (!staging_) staging_ = model_.device.allocate_pinned(value().shape.count() * Index{sizeof(ComputeT)});
     return reinterpret_cast<ComputeT*>(staging_.get());
   }
 
@@ -66,6 +81,7 @@ class Response {
   Handover::Buffers buffers_;  // Only `open`, unless a data layer serves it too.
   bool is_input_;
   Memory staging_;
+  Marker uploaded_;
 };
 
 }  // namespace marvin
