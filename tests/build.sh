@@ -26,7 +26,7 @@ gpu=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | sed
 if [[ $target == marvin ]]; then
   output=$build/marvin inputs=(marvin.cu marvin.hpp) flags=("${strict[@]}")
 elif [[ $target == embedding ]]; then
-  output=$build/test/embedding inputs=(marvin.hpp tests/embedding/* examples/*.cu)
+  output=$build/test/embedding inputs=(marvin.hpp tests/embedding/* examples/*.cu tools/benchmark/*.cu)
   flags=(--source tests/embedding/host.cu)
   if [[ ${MARVIN_TEST_CUDA:-${gpu:+1}} == 1 ]]; then
     flags+=(--arch "${gpu:-90}" "${strict[@]}" tests/embedding/examples.cu)

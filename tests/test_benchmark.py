@@ -1,6 +1,7 @@
 """tools/benchmark on the CPU, with nets that hold every layer that its peers know."""
 
 import json
+import shlex
 import statistics
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from importlib.util import find_spec
 from xml.etree import ElementTree
 
 import pytest
-from support.commands import BINARY, ROOT, Marvin, assert_mentions
+from support.commands import BINARY, BUILD, ROOT, Marvin, assert_mentions
 from support.nets import activation, convolution, dropout, inner_product, layer, loss, memory_data, pooling, softmax
 
 PEERS = [pytest.param(p, marks=pytest.mark.skipif(not find_spec(p), reason=f"needs {p}")) for p in ("torch", "jax")]
@@ -133,9 +134,13 @@ def test_whole_commands_are_timed(tmp_path):
     layers = [memory_data("data label", 2, size_crop=[15, 19], mirror=True), *CLASSIFIER[1:]]
     (tmp_path / "net.json").write_text(json.dumps({"layers": layers}))
     command = [sys.executable, "-m", "tools.benchmark.commands", f"{tmp_path}/net.json=2,3,15,19", "--seconds=0.01"]
-    done = subprocess.run([*command, "--device=cpu", f"--marvin={BINARY}"], cwd=ROOT, capture_output=True, text=True)
+    embedded = tmp_path / "embedded"
+    embedded.write_text(f'#!/bin/sh\nexec {shlex.quote(str(BUILD / "test/embedding"))} embedded "$@"\n')
+    embedded.chmod(0o755)
+    command += ["--device=cpu", f"--marvin={BINARY}", f"--embedded={embedded}"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert_mentions(done.stdout, "`train`", "DiskData", "--deterministic", "plan cache", "`extract`")
+    assert_mentions(done.stdout, "`train`", "DiskData", "--deterministic", "plan cache", "`extract`", "Net::", "`get`")
 
 
 def test_a_layer_that_the_peers_lack_is_named(tmp_path):

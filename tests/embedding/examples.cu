@@ -1,4 +1,4 @@
-// The second source file of the host program: a global net, and the examples, which share this one compilation.
+// The second source file of the host program: a global net, and the small programs, which share one compilation.
 #include "host.hpp"
 
 marvin::Net second_net(global_net_file(), chosen_options());
@@ -11,3 +11,6 @@ marvin::Net second_net(global_net_file(), chosen_options());
 #undef main
 #define main solids_main
 #include "../../examples/solids.cu"
+#undef main
+#define main embedded_main
+#include "../../tools/benchmark/embedded.cu"

@@ -49,7 +49,6 @@ class Script {
     if (call == "activate") return activate(words[0], words[1], words[2], words[3]);
     if (call == "train") return train(words[0], marvin::split(words[1]));
     if (call == "forward_behind_a_gate") return forward_behind_a_gate();
-    if (call == "time") return time();
     throw std::logic_error("there is no call " + call);
   }
 
@@ -133,16 +132,6 @@ class Script {
     print(gate.gave_up ? "waited" : "did not wait");
   }
 
-  void time() const {
-    constexpr int kBatches = 200;
-    const marvin::Stopwatch stopwatch(net_->device());
-    const auto run = [&] {
-      for (int i = 0; i < kBatches; ++i) net_->forward();
-    };
-    run();
-    print(marvin::text(marvin::fixed_text(stopwatch.milliseconds(run) / kBatches, 4), " ms per forward()"));
-  }
-
   marvin::Net* net_;
   std::list<marvin::Net> local_;
 };
@@ -154,6 +143,7 @@ int main(int argc, char** argv) {
   if (first == "features") return features_main(argc - 1, argv + 1);
   if (first == "prelu") return prelu_main(argc - 1, argv + 1);
   if (first == "solids") return solids_main(argc - 1, argv + 1);
+  if (first == "embedded") return embedded_main(argc - 1, argv + 1);
   std::jthread other;
   if (argc > 2) other = std::jthread([&] { Script(second_net).run(argv[2]); });
   Script(first_net).run(first);

@@ -20,3 +20,4 @@ extern marvin::Net second_net;
 int features_main(int argc, char** argv);
 int prelu_main(int argc, char** argv);
 int solids_main(int argc, char** argv);
+int embedded_main(int argc, char** argv);

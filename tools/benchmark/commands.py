@@ -45,6 +45,7 @@ class Commands:
         _, path, shape = arguments.net
         self.marvin, self.seconds, self.folder = arguments.marvin, arguments.seconds, folder
         self.device = f"--device={arguments.device}"
+        self.embedded = arguments.embedded and [arguments.embedded, arguments.device]
         self.training, self.testing = Net(path, shape, trains=True), Net(path, shape, trains=False)
         self.train_file = self._write_net(self.training, BATCHES)
         self.weights = ours.write_weights(self.testing, folder / "weights.marvin")
@@ -109,10 +110,29 @@ class Commands:
 
         return milliseconds(), milliseconds()
 
+    @cached_property
+    def _test_file(self) -> Path:
+        return self._write_net(self.testing, BATCHES)
+
+    @cached_property
+    def _test_batch(self) -> float:
+        return self._time(self._test_file, "--phase=test")
+
     def extract(self) -> tuple[float, float]:
-        net_file = self._write_net(self.testing, BATCHES)
-        speed = speeds_shown(self.marvin, *self._extraction(net_file))[-1]
-        return self.testing.shape[0] * 1000 / speed, self._time(net_file, "--phase=test")
+        speed = speeds_shown(self.marvin, *self._extraction(self._test_file))[-1]
+        return self.testing.shape[0] * 1000 / speed, self._test_batch
+
+    @cached_property
+    def _in_a_program(self) -> dict[str, float]:
+        net = self.testing
+        responses = next(iter(net.inputs)), ",".join(map(str, net.shape)), net.last_response
+        return dict(json.loads(ours.run(*self.embedded, self._test_file, self.weights, *responses)))
+
+    def forward(self) -> tuple[float, float]:
+        return self._in_a_program["forward"], self._test_batch
+
+    def round_trip(self) -> tuple[float, float]:
+        return self._in_a_program["round_trip"], self._in_a_program["forward"]
 
 
 ROWS = {
@@ -122,6 +142,10 @@ ROWS = {
     ("The whole of `extract` on one batch, with no plan cache", "A warm cache"): Commands.first_result,
     ("A batch of `extract`", "`time --phase test`"): Commands.extract,
 }
+EMBEDDED_ROWS = {
+    ("`Net::forward`", "`time --phase test`"): Commands.forward,
+    ("`set`, `forward` and `get`", "`forward` alone"): Commands.round_trip,
+}
 
 
 def main() -> int:
@@ -129,6 +153,7 @@ def main() -> int:
     add = parser.add_argument
     add("net", nargs="?", type=parse_net, default="resnet50", metavar="NET[=N,C,..]", help="default: %(default)s")
     add("--marvin", type=parse_program, default=str(ROOT / "marvin"), help="default: ./marvin")
+    add("--embedded", type=parse_program, help="a build of embedded.cu, to time the C++ interface too")
     add("--device", default="0", help="a GPU's number, or cpu")
     add("--seconds", type=float, default=2, help="the length of each training run; default: %(default)s")
     arguments = parser.parse_args()
@@ -139,7 +164,7 @@ def main() -> int:
         except ValueError as error:
             sys.exit(f"error: {error}")
         print("| What | ms | Against | ms | Ratio |\n| --- | --: | --- | --: | --: |")
-        for (what, against), measure in ROWS.items():
+        for (what, against), measure in (ROWS | EMBEDDED_ROWS if arguments.embedded else ROWS).items():
             try:
                 figure, baseline = measure(commands)
                 print(f"| {what} | {figure:.5g} | {against} | {baseline:.5g} | {figure / baseline:.3f} |", flush=True)
