@@ -1829,6 +1829,11 @@ inline constexpr bool kMixedPrecision = kStorage != kCompute;
 // Only half has too little range for plain gradients.
 inline constexpr bool kScalesLoss = kStorage == Element::Half;
 
+// For kStorage or kCompute.
+constexpr ComputeT largest_number(Element element) {
+  return element == Element::Half ? 65504 : std::numeric_limits<ComputeT>::max();
+}
+
 MARVIN_HOST_DEVICE inline ComputeT widen(StorageT value) { return static_cast<ComputeT>(value); }
 MARVIN_HOST_DEVICE inline StorageT narrow(ComputeT value) { return static_cast<StorageT>(value); }
 
@@ -12361,7 +12366,7 @@ class RecordFinder {
 };
 
 inline void check_weight_range(const Parameter& parameter, const Record& record) {
-  const double largest = parameter.format.element == Element::Half ? 65504 : std::numeric_limits<ComputeT>::max();
+  const double largest = largest_number(parameter.format.element);
   parallel_for(record.shape.count(), 1 << 18, [&](Index begin, Index end) {
     for (Index i = begin; i < end; ++i) {
       if (std::abs(record[i]) <= largest) continue;
@@ -16907,9 +16912,7 @@ class Response {
   const Value& value() const { return *buffers_.open; }
   Grid grid() const { return DenseOrder::grid(value().shape); }
 
-  static bool can_hold(ComputeT number) {
-    return std::abs(number) <= (kStorage == Element::Half ? 65504 : std::numeric_limits<ComputeT>::max());
-  }
+  static bool can_hold(ComputeT number) { return std::abs(number) <= largest_number(kStorage); }
 
   // Returns whether the response can hold them all. One thread would take several times as long as a large net.
   bool stage(std::span<const ComputeT> numbers) {

@@ -1,6 +1,7 @@
 // The pair of number types that -DDATATYPE picks.
 #pragma once
 
+#include <limits>
 #include <tuple>
 
 #include "../io/element.hpp"
@@ -25,6 +26,11 @@ inline constexpr bool kMixedPrecision = kStorage != kCompute;
 
 // Only half has too little range for plain gradients.
 inline constexpr bool kScalesLoss = kStorage == Element::Half;
+
+// For kStorage or kCompute.
+constexpr ComputeT largest_number(Element element) {
+  return element == Element::Half ? 65504 : std::numeric_limits<ComputeT>::max();
+}
 
 MARVIN_HOST_DEVICE inline ComputeT widen(StorageT value) { return static_cast<ComputeT>(value); }
 MARVIN_HOST_DEVICE inline StorageT narrow(ComputeT value) { return static_cast<StorageT>(value); }

@@ -52,9 +52,7 @@ class Response {
   const Value& value() const { return *buffers_.open; }
   Grid grid() const { return DenseOrder::grid(value().shape); }
 
-  static bool can_hold(ComputeT number) {
-    return std::abs(number) <= (kStorage == Element::Half ? 65504 : std::numeric_limits<ComputeT>::max());
-  }
+  static bool can_hold(ComputeT number) { return std::abs(number) <= largest_number(kStorage); }
 
   // Returns whether the response can hold them all. One thread would take several times as long as a large net.
   bool stage(std::span<const ComputeT> numbers) {

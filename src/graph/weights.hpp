@@ -51,7 +51,7 @@ class RecordFinder {
 };
 
 inline void check_weight_range(const Parameter& parameter, const Record& record) {
-  const double largest = parameter.format.element == Element::Half ? 65504 : std::numeric_limits<ComputeT>::max();
+  const double largest = largest_number(parameter.format.element);
   parallel_for(record.shape.count(), 1 << 18, [&](Index begin, Index end) {
     for (Index i = begin; i < end; ++i) {
       if (std::abs(record[i]) <= largest) continue;
